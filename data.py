@@ -1,0 +1,374 @@
+"""From text files to training batches: download, read, tag, cache, batch."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import itertools
+import json
+import os
+import re
+import sys
+import tempfile
+import urllib.request
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+import sfdiff
+from sfdiff import BEGIN, BREAK, END, PAD, SENTENCE_ENDS, UNK, Batch, Config, Vocabulary
+
+if TYPE_CHECKING:
+    from nltk.tag import PerceptronTagger
+
+__all__: list[str] = []
+
+URL = (
+    "https://huggingface.co/datasets/roneneldan/TinyStories/resolve/"
+    "f54c09fd23315a6f9c86f9dc80f725de7d8f9c64/TinyStoriesV2-GPT4-train.txt"
+)
+SIZE = 2_227_753_162
+SHA256 = "6418d412de72888f52b5142c761ac21a582f7d1166f0bfbdb5f03ccfdec90443"
+
+SEPARATOR = "<|endoftext|>"
+MAX_WORDS = 512  # longer stories are split
+MIN_WORDS = 100  # a smaller file is refused
+CACHE_VERSION = 1  # raise it when the same text would be prepared differently
+
+
+def log(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("SFDIFF_CACHE", "~/.cache/sfdiff")).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+# ------------------------------------------------------------------------------------------------
+# Download
+
+
+def download(wanted: int, url: str = URL, size: int = SIZE, sha256: str = SHA256) -> Path:
+    """Fetch the whole stories in the first `wanted` bytes. Only a full file has a checksum."""
+    wanted = min(wanted, size)
+    path = cache_folder() / f"tinystories-{wanted}.txt"
+    if path.exists():
+        return path
+    digest = hashlib.sha256()
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            partial = Path(scratch) / path.name
+            with (
+                urllib.request.urlopen(url, timeout=30) as response,
+                partial.open("w+b") as file,
+                tqdm(total=wanted, desc="downloading", unit="B", unit_scale=True) as bar,
+            ):
+                while chunk := response.read(min(1 << 20, wanted - file.tell())):
+                    digest.update(chunk)
+                    bar.update(file.write(chunk))
+                if file.tell() < wanted:
+                    raise OSError("the connection was cut")
+                if wanted == size and digest.hexdigest() != sha256:
+                    raise OSError("wrong checksum")
+                tail = file.seek(max(0, wanted - (1 << 20)))  # even the full file ends mid-story
+                file.truncate(tail + file.read().rindex(SEPARATOR.encode()))
+            partial.replace(path)
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise ValueError(
+            f"could not download TinyStories ({error}); train on a local file with --data FILE"
+        ) from error
+    return path
+
+
+# ------------------------------------------------------------------------------------------------
+# Reading
+
+
+def passages(path: Path) -> Iterator[str]:
+    """A file's stories: JSON lines, or text between separators, or else between blank lines."""
+    with path.open(encoding="utf-8-sig") as file:
+        head = file.read(1 << 20)
+        file.seek(0)
+        if "\0" in head:
+            raise UnicodeError
+        if head.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".json"):
+            for number, line in enumerate(file, 1):
+                try:
+                    yield json.loads(line)["text"].replace(SEPARATOR, " ") if line.strip() else ""
+                except (ValueError, LookupError, TypeError, AttributeError):
+                    message = f'{path}: line {number} is not a JSON object with a "text" string'
+                    raise ValueError(message) from None
+            return
+        separator = re.compile(re.escape(SEPARATOR), re.IGNORECASE)
+        if not separator.search(head):
+            separator = re.compile(r"^\s*\n")
+        lines: list[str] = []
+        for line in file:
+            *endings, rest = separator.split(line)
+            for ending in endings:
+                yield "".join(lines) + ending
+                lines = []
+            lines.append(rest)
+        yield "".join(lines)
+
+
+def read_stories(paths: Sequence[Path]) -> Iterator[tuple[str, bool]]:
+    """Yield (story, is it held out?). The text decides, so copies of a story land on one side."""
+    held_out = None
+    for path in paths:
+        words = 0
+        try:
+            for passage in passages(path):
+                # Some TinyStories have quote marks that were decoded in the wrong code page.
+                story = sfdiff.normalise(re.sub("â€[œ\x9d]?", '"', passage.replace("â€™", "'")))
+                if story:
+                    words += story.count(" ") + 1
+                    bucket = zlib.crc32(story.encode()) % 50
+                    held_out = bucket if held_out is None else held_out  # never an empty bucket
+                    yield story, bucket == held_out
+        except UnicodeError:
+            raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        if words < MIN_WORDS:
+            cause = f"too small: {words} words, and {MIN_WORDS} are needed" if words else "empty"
+            raise ValueError(f"{path}: the file is {cause}")
+
+
+def cut(ids: list[int], counts: Counter[str]) -> list[list[int]]:
+    """A story as pieces that fit the model, each from BEGIN to END. Counts what it had to split."""
+    pieces, sentence = [[BEGIN]], []
+    for i, word in enumerate(ids[1:], 2):
+        sentence.append(word)
+        if word not in SENTENCE_ENDS and i < len(ids):
+            if len(sentence) < sfdiff.MAX_SENTENCE:
+                continue
+            sentence.append(BREAK)
+            counts["sentence splits"] += 1
+        if len(pieces[-1]) + len(sentence) >= MAX_WORDS:
+            pieces.append([BEGIN])
+            counts["story splits"] += 1
+        pieces[-1] += sentence
+        sentence = []
+    return [[*piece, END] for piece in pieces]
+
+
+# ------------------------------------------------------------------------------------------------
+# Tagging (§3.1)
+
+PENN_TAGS = {"NN": "noun", "VB": "verb", "JJ": "adj", "RB": "adv"}
+PRONOUNS = {"He", "She", "They", "It", "We", "You", "I", "he", "she", "they", "we"}
+AUXILIARIES = re.compile(
+    r"(?i)am|is|are|was|were|be|been|being|has|have|had|do|does|did|not|\w+'\w+"
+)
+
+
+def load_tagger() -> PerceptronTagger:
+    import nltk  # slow to import, and needed only for new text
+
+    package = "averaged_perceptron_tagger_eng"
+    try:
+        try:
+            nltk.data.find(f"taggers/{package}/")
+        except LookupError:
+            log("downloading NLTK's tagger")
+            nltk.download(package, quiet=True, raise_on_error=True)
+        return nltk.tag.PerceptronTagger()
+    except (OSError, ValueError, LookupError) as error:
+        cause = " ".join(str(error).replace("*", "").split())[:160]
+        raise ValueError(
+            f"could not load NLTK's {package} ({cause}); point NLTK_DATA at a copy of it, "
+            "or behind a proxy set NLTK_ALLOW_PROXIED_URLOPEN=1"
+        ) from error
+
+
+def tag_words(stories: Sequence[str], size: int) -> dict[str, str]:
+    """The commonest words, each with the tag that NLTK most often gives it."""
+    tagger = load_tagger()
+    counts = Counter(word for story in stories for word in sfdiff.tokenize(story))
+    common = [w for w, _ in counts.most_common() if w not in sfdiff.RESERVED and w.isprintable()]
+    needed = dict.fromkeys(common[: size - len(sfdiff.RESERVED)], 15)  # votes still to collect
+    votes: dict[str, Counter[str]] = defaultdict(Counter)
+    for story in tqdm(stories, desc="tagging", unit=" stories", leave=False):
+        for sentence in re.split(r"(?<=[.!?]) ", story):
+            words = [w for w in sfdiff.tokenize(sentence) if not w.startswith("<")]
+            if any(needed.get(word, 0) > 0 for word in words):  # the tagger is slow
+                for word, tag in tagger.tag([sfdiff.normalise(word) for word in words]):
+                    votes[word][PENN_TAGS.get(tag[:2], "filler")] += 1
+                    if word in needed:
+                        needed[word] -= 1
+
+    def tag_of(word: str) -> str:
+        if word in PRONOUNS:
+            return "pronoun"
+        if not word[0].isalpha() or AUXILIARIES.fullmatch(word):
+            return "filler"
+        if counts[word.lower()] > counts[word] and votes[word.lower()]:
+            word = word.lower()  # the tagger takes many a capitalised word for a name
+        tag = votes[word].most_common(1)[0][0]
+        return "name" if tag == "noun" and word.istitle() and not counts[word.lower()] else tag
+
+    return {word: tag_of(word) for word in needed}
+
+
+# ------------------------------------------------------------------------------------------------
+# The cache
+
+
+class Stories:
+    """Stories as ids, in one file that stays on disk."""
+
+    def __init__(self, path: Path):
+        self.ids = np.memmap(path.with_suffix(".ids"), np.uint16, "r")
+        self.lengths = np.fromfile(path.with_suffix(".lengths"), np.uint16).astype(np.int64)
+        self.ends = self.lengths.cumsum()
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, i: int) -> list[int]:
+        return self.ids[self.ends[i] - self.lengths[i] : self.ends[i]].tolist()
+
+
+class Corpus:
+    def __init__(self, folder: Path):
+        about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
+        self.tags: dict[str, str] = about["tags"]
+        self.counts: Counter[str] = Counter(about["counts"])
+        self.fingerprint: str = about["fingerprint"]  # of the ids, whatever file they came from
+        self.train, self.valid = Stories(folder / "train"), Stories(folder / "valid")
+
+    def __str__(self) -> str:
+        counts = self.counts
+        return (
+            f"{len(self.train):,} training and {len(self.valid):,} validation stories; "
+            f"the vocabulary covers {1 - counts['unknown'] / counts['words']:.1%} of "
+            f"{counts['words']:,} words; overlong text was split {counts['story splits']:,} times "
+            f"between sentences and {counts['sentence splits']:,} times within one"
+        )
+
+
+def labelled_pieces(
+    paths: Sequence[Path], vocabulary: Vocabulary, counts: Counter[str]
+) -> Iterator[tuple[list[int], bool]]:
+    """Yield (ids, is it held out?) for every piece of every story."""
+    for story, held_out in tqdm(read_stories(paths), "preparing", unit=" stories", leave=False):
+        ids = vocabulary.encode(sfdiff.tokenize(story))
+        counts.update({"words": len(ids) - 1, "unknown": ids.count(UNK)})
+        for piece in cut(ids, counts):
+            yield piece, held_out
+
+
+def write_corpus(paths: Sequence[Path], vocabulary: Vocabulary, folder: Path) -> None:
+    counts: Counter[str] = Counter()
+    digest = hashlib.sha256(json.dumps(vocabulary.words).encode())
+    with (
+        (folder / "train.ids").open("wb") as train_ids,
+        (folder / "train.lengths").open("wb") as train_lengths,
+        (folder / "valid.ids").open("wb") as valid_ids,
+        (folder / "valid.lengths").open("wb") as valid_lengths,
+    ):
+        for piece, held_out in labelled_pieces(paths, vocabulary, counts):
+            raw = np.array(piece, np.uint16).tobytes()
+            digest.update(raw)
+            (valid_ids if held_out else train_ids).write(raw)
+            (valid_lengths if held_out else train_lengths).write(np.uint16(len(piece)).tobytes())
+    about = {"tags": vocabulary.tags, "counts": counts, "fingerprint": digest.hexdigest()}
+    (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+
+
+def prepare(
+    paths: Sequence[Path], keyword_tags: Sequence[str], size: int, tags: dict[str, str] | None = None
+) -> Corpus:
+    """Encode the files once. `tags` is a vocabulary to use; without it, one of `size` is made."""
+    key = hashlib.sha256(json.dumps([CACHE_VERSION, keyword_tags, tags or size]).encode())
+    for path in paths:
+        if not path.is_file():
+            raise ValueError(f"{path}: {'a folder, not a file' if path.is_dir() else 'no such file'}")
+        key.update(f"{path.suffix} {path.stat().st_size}".encode())
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                key.update(chunk)
+    folder = cache_folder() / key.hexdigest()[:24]
+    if not folder.exists():
+        if tags is None:
+            stride = 1 + sum(path.stat().st_size for path in paths) // 30_000_000
+            training = (story for story, held_out in read_stories(paths) if not held_out)
+            tags = tag_words(list(itertools.islice(training, 0, None, stride)), size)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            partial = Path(scratch) / "corpus"  # it gets its real name only when it is whole
+            partial.mkdir()
+            write_corpus(paths, Vocabulary(tags, keyword_tags), partial)
+            if not folder.exists():
+                partial.rename(folder)
+    return Corpus(folder)
+
+
+def log_prior(stories: Stories, vocabulary: Vocabulary, config: Config) -> torch.Tensor:
+    """Roughly log p(word) in a slot. The network learns to correct it."""
+    counts = 1.0 + np.bincount(stories.ids[:10_000_000], minlength=len(vocabulary.words))
+    counts[END] *= config.block / 2  # END fills the rest of the last block
+    counts *= np.where(vocabulary.is_keyword, 1, np.where(vocabulary.is_content, 0.05, 1e-4))
+    return torch.from_numpy(np.log(counts / counts.sum())).float()
+
+
+# ------------------------------------------------------------------------------------------------
+# Batches
+
+
+def batch_order(stories: Stories, size: int, seed: int, skip: int = 0) -> Iterator[list[list[int]]]:
+    """Endless batches of stories of similar length, the same for the same seed."""
+    first_epoch, skip = divmod(skip, -(-len(stories) // size))
+    for epoch in itertools.count(first_epoch):
+        rng = np.random.default_rng([seed, epoch])
+        order = np.argsort(stories.lengths * rng.uniform(0.9, 1.1, len(stories)))
+        for start in rng.permutation(range(0, len(order), size))[skip:]:
+            yield [stories[i] for i in order.take(range(start, start + size), mode="wrap")]
+        skip = 0
+
+
+def make_batch(
+    stories: Iterable[list[int]], vocabulary: Vocabulary, config: Config, seed: Sequence[int]
+) -> Batch:
+    """Split each story, and pretend that a user gave some of it: a prompt, pattern or keywords."""
+    rng = np.random.default_rng(seed)
+    is_keyword, is_content = np.array(vocabulary.is_keyword), np.array(vocabulary.is_content)
+    is_content[UNK] = True  # so that a user can ask for a word that the model has never seen
+    rows = []
+    for story in stories:
+        ids, index = np.array(story), np.arange(len(story))
+        prompt = 1 + int((len(ids) - 1) * rng.random() ** 4) if rng.random() < 0.5 else 1
+        shown, is_slot, is_pinned = prompt, is_keyword[ids], index < prompt
+        content = np.flatnonzero(is_content[ids] & ~is_pinned)
+        wanted, request = content[:0], rng.random()
+        if request < 0.25:  # a pattern, whose blanks may be content words of any class
+            shown = min(len(ids) - 1, prompt + int(rng.integers(5, 100)))
+            is_slot[content[(content < shown) & (rng.random(len(content)) < rng.random())]] = True
+            is_typed = ~is_content[ids] | (rng.random(len(ids)) < rng.uniform(-0.5, 0.5))
+            is_pinned |= (index < shown) & is_typed
+        elif request < 0.45:  # keywords, also of any class
+            wanted = rng.permutation(content)[: rng.integers(1, 7)]
+            is_slot[wanted] = is_pinned[wanted] = True
+        scaffold, pattern = sfdiff.split(story, is_slot.tolist())
+        scaffold += [END] * (-len(scaffold) % config.block)
+        pinned = np.where(is_pinned, ids, PAD)[is_slot].tolist()
+        rows.append((story, scaffold, pattern, pinned, ids[wanted].tolist(), prompt, shown))
+
+    words, scaffolds, patterns, pins, wants, prompts, showns = zip(*rows, strict=True)
+    scaffold_ids, pattern_ids = sfdiff.pad(scaffolds), sfdiff.pad(patterns)
+    slots = scaffold_ids.shape[1]
+    gaps = [sfdiff.gaps_of(p[:shown], slots) for p, shown in zip(patterns, showns, strict=True)]
+    template = sfdiff.Template(
+        sfdiff.pad(pins, slots), torch.stack(gaps), sfdiff.pad(wants, sfdiff.MAX_KEYWORDS)
+    )
+    generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
+    noise = sfdiff.draw_noise(len(rows), slots, config, generator)
+    is_blank = pattern_ids == sfdiff.BLANK
+    inputs = sfdiff.filler_inputs(sfdiff.pad(words), is_blank, torch.tensor(prompts))
+    return Batch(scaffold_ids, pattern_ids, template, noise, inputs)

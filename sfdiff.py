@@ -1,0 +1,641 @@
+"""Scaffold-and-Fill Diffusion (SF-Diff): plan a story's keywords, then write around them.
+
+    text      One day , Lily found a red ball in the park .
+    scaffold      day   Lily             ball        park .     the keywords
+    pattern   One _   , _    found a red _    in the _    _     the filler words, and blanks
+
+              +------------+                        +--------+
+    noise --> | scaffolder | --> day Lily ball ...  | filler | --> One day, Lily found ...
+              +------------+     `----------------> +--------+
+              diffusion: many slots in a pass       a GPT: a word of every sentence in a pass
+
+A *slot* is a place in the scaffold, a *block* is a run of slots, and a *pass* is one call of a
+network. Punctuation marks count as words. Sections and equations are those of the paper: Hilal
+Limo, "Scaffold-and-Fill Diffusion" (2025). MultiBD is Multi-Block Diffusion, arXiv 2606.29215.
+
+Shapes: B stories, K slots, T words, V vocabulary, D network width, H heads, E diffusion width.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+__all__ = ["SFDiff", "Story", "load"]
+
+
+@dataclass(frozen=True)
+class Config:
+    width: int = 192  # D
+    heads: int = 4  # H
+    scaffolder_layers: int = 4
+    filler_layers: int = 3
+    diffusion_width: int = 32  # E
+    block: int = 16  # slots in a block
+    keyword_tags: tuple[str, ...] = ("noun",)  # the paper has noun, verb, adj and adv
+    loss: str = "ce"  # "eps" is the paper's Eq. 1
+
+
+STEPS, LAG, TEMPERATURE = 8, 2, 0.7  # the sampler's defaults
+SHARPNESS = 1.5  # when sampling, the weight of the scaffolder's opinion against the noise
+MAX_SIGNAL = 5.0  # the signal level r at which diffusion stops
+MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
+MAX_GIVEN, MAX_KEYWORDS, MAX_STORIES, MAX_STEPS = 200, 10, 256, 256  # limits on a request
+
+# ------------------------------------------------------------------------------------------------
+# Words: text <-> words <-> ids <-> scaffold and pattern (§3.1)
+
+RESERVED = ["<pad>", "<unk>", "<space>", "<begin>", "<end>", "<break>", *".!?”“", "<blank>"]
+PAD, UNK, SPACE, BEGIN, END, BREAK, PERIOD, _, _, CLOSE_QUOTE, OPEN_QUOTE, BLANK = range(12)
+SENTENCE_ENDS = range(BEGIN, CLOSE_QUOTE + 1)
+CONTENT_TAGS = ("noun", "verb", "adj", "adv")
+
+WORD = re.compile(r"( ?)('s\b|\w+(?:(?:-|'(?!s\b))\w+)*|\S)")
+NO_SPACE_BEFORE = {*".,!?;:)”", "'s"}
+NO_SPACE_AFTER = {*"(“", "<begin>"}
+
+
+def normalise(text: str) -> str:
+    """Straighten quote marks, and turn each run of white space into one space."""
+    return " ".join(re.sub("[‘’]", "'", re.sub("[“”]", '"', text)).split())
+
+
+def usual_space(before: str, word: str) -> bool:
+    return before not in NO_SPACE_AFTER and word not in NO_SPACE_BEFORE
+
+
+def tokenize(text: str) -> list[str]:
+    """Cut text into words. <space> marks unusual spacing, as in "3.5", so that nothing is lost."""
+    words = ["<begin>"]
+    for space, word in WORD.findall(normalise(text)):
+        if word == '"':
+            word = "“" if space or len(words) == 1 else "”"
+        if bool(space) != usual_space(words[-1], word):
+            words.append("<space>")
+        words.append(word)
+    return words
+
+
+def spell(words: Sequence[str]) -> list[str]:
+    """Each word as it is printed: "".join(spell(tokenize(text))) == normalise(text)."""
+    pieces, before, unusual = [], "<begin>", False
+    for word in words:
+        if word in RESERVED[:PERIOD]:
+            pieces.append("")
+            unusual = unusual or word == "<space>"
+        else:
+            pieces.append(" " * (usual_space(before, word) != unusual) + normalise(word))
+            before, unusual = word, False
+    return pieces
+
+
+class Vocabulary:
+    """Every word has one id and one part-of-speech tag, so sampling needs no tagger."""
+
+    def __init__(self, tags: dict[str, str], keyword_tags: Sequence[str]):
+        self.tags = tags  # word -> tag, commonest word first
+        # Sentences are written side by side, so what they must agree on is in the scaffold too:
+        # pronouns, quote marks and sentence ends.
+        slot_tags = {*keyword_tags, "name", "pronoun"}
+        fillers = [word for word in tags if tags[word] not in slot_tags]
+        keywords = [word for word in tags if tags[word] in slot_tags]
+        self.words = RESERVED + fillers + keywords
+        self.ids = {word: i for i, word in enumerate(self.words)}
+        self.first_keyword = len(RESERVED) + len(fillers)
+        self.is_content = [tags.get(word) in (*CONTENT_TAGS, "name") for word in self.words]
+        self.is_keyword = [
+            BEGIN <= i <= OPEN_QUOTE or i >= self.first_keyword for i in range(len(self.words))
+        ]
+
+    def encode(self, words: Sequence[str]) -> list[int]:
+        return [self.ids.get(word, UNK) for word in words]
+
+
+def split(ids: Sequence[int], is_slot: Sequence[bool]) -> tuple[list[int], list[int]]:
+    """A story as (scaffold, pattern)."""
+    pattern = [BLANK if slot else i for i, slot in zip(ids, is_slot, strict=True)]
+    return list(itertools.compress(ids, is_slot)), pattern
+
+
+def merge(scaffold: Sequence[int], pattern: Sequence[int]) -> list[int]:
+    """The inverse of `split`: each blank takes the next keyword."""
+    keywords = iter(scaffold)
+    return [next(keywords) if i == BLANK else i for i in pattern]
+
+
+def pad(rows: Sequence[Sequence[int]], length: int = 0) -> Tensor:
+    """Lists of ids as one (B, length) tensor, which is widened to fit the longest."""
+    length = max(length, *map(len, rows))
+    return torch.tensor([[*row] + [PAD] * (length - len(row)) for row in rows], dtype=torch.long)
+
+
+# ------------------------------------------------------------------------------------------------
+# Layers: a GPT's, with rotary positions and optional cross-attention
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    """Starts at zero, so that every layer starts as the identity."""
+    linear = nn.Linear(inputs, outputs, bias=False)
+    nn.init.zeros_(linear.weight)
+    return linear
+
+
+def rotary(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """(B, T) positions -> the cosines and sines, (B, 1, T, D/H), that `rotate` applies."""
+    half = config.width // config.heads // 2
+    speeds = 2000.0 ** -(torch.arange(half, device=positions.device) / half)
+    angles = positions[:, None, :, None] * torch.cat([-speeds, speeds])
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+    cos, sin = rotation
+    first, second = x.chunk(2, -1)
+    return (x * cos + torch.cat([second, first], -1) * sin).to(x.dtype)
+
+
+class Cache:
+    """One layer's keys and values from earlier passes. Lower `length` to forget the latest."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self.buffer = torch.empty(0, 0, 0, 0, 0)  # (2, B, H, capacity, D/H)
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        start, self.length = self.length, self.length + k.shape[2]
+        if self.length > self.buffer.shape[3]:
+            old = self.buffer
+            self.buffer = k.new_empty(2, *k.shape[:2], 2 * self.length + 64, k.shape[3])
+            if start:
+                self.buffer[:, :, :, :start] = old[:, :, :, :start]
+        keys, values = self.buffer[:, :, :, : self.length]
+        keys[:, :, start:], values[:, :, start:] = k, v
+        return keys, values
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config):
+        super().__init__()
+        self.heads = config.heads
+        self.query = nn.Linear(config.width, config.width, bias=False)
+        self.key_value = nn.Linear(config.width, 2 * config.width, bias=False)
+        self.out = zero_linear(config.width, config.width)
+
+    def keys_and_values(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        k, v = self.key_value(x).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return rotate(norm(k), rotation), v  # (B, H, T, D/H) each
+
+    def forward(
+        self, x: Tensor, rotation: tuple[Tensor, Tensor], k: Tensor, v: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        q = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (B, H, T, D/H)
+        read = F.scaled_dot_product_attention(rotate(norm(q), rotation), k, v, mask)
+        return self.out(read.transpose(1, 2).flatten(2))  # (B, T, D)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: Config):
+        super().__init__()
+        self.attention = Attention(config)
+        self.up = nn.Linear(config.width, 4 * config.width, bias=False)
+        self.down = zero_linear(4 * config.width, config.width)
+
+    def forward(
+        self, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, cache: Cache | None
+    ) -> Tensor:
+        h = norm(x)
+        k, v = self.attention.keys_and_values(h, rotation)
+        if cache is not None:
+            k, v = cache.extend(k, v)
+        x = x + self.attention(h, rotation, k, v, mask)
+        return x + self.down(F.relu(self.up(norm(x))).square())
+
+
+class Head(nn.Module):
+    """(..., D) -> logits: scores each word by its row in the table that also embeds it."""
+
+    def __init__(self, config: Config):
+        super().__init__()
+        self.out = zero_linear(config.width, config.width)
+
+    def forward(self, x: Tensor, table: Tensor) -> Tensor:
+        return F.linear(self.out(norm(x)) / math.sqrt(x.shape[-1]), table).float()
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean over targets that are not PAD, and 0 if there are none."""
+    total = F.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="sum"
+    )
+    return total / (targets != PAD).sum().clamp(min=1)
+
+
+# ------------------------------------------------------------------------------------------------
+# The scaffolder (§3.2): Gaussian diffusion over keyword embeddings
+#
+# Each word has a learned unit vector u. A noisy slot is a point y that holds u at signal level r:
+#
+#     y = r²·u + r·ε,  ε ~ N(0, I)         r = 0 says nothing; r = 5 all but names the word
+#
+# Up to scale this is the paper's √ᾱ·E + √(1-ᾱ)·ε. We use this scale because Bayes' rule is then
+# one line: log p(word | y) = log p(word) + y·u + constant. The network adds what y cannot know,
+# which is how well each word suits the other slots.
+
+GAP = 4  # a slot is shown this many words of the pattern before it
+
+
+class Template(NamedTuple):
+    """What is given: the paper's prompt C and pattern P. PAD means "not given" throughout."""
+
+    pinned: Tensor  # (B, K) keywords that are fixed in their slots
+    gaps: Tensor  # (B, K, GAP) the pattern just before each slot
+    wanted: Tensor  # (B, MAX_KEYWORDS) pinned keywords, announced to the blocks before theirs
+
+
+def gaps_of(pattern: Sequence[int], slots: int) -> Tensor:
+    """(slots, GAP), from the given start of a pattern. The slot after it sees how it ends."""
+    padded = [PAD] * GAP + [*pattern, PAD]
+    gaps = [padded[i : i + GAP] for i, word in enumerate(pattern) if word == BLANK]
+    gaps += [padded[-GAP:]] + [[PAD] * GAP] * slots
+    return torch.tensor(gaps[:slots])
+
+
+class Noise(NamedTuple):
+    r: Tensor  # (B, K) signal level
+    epsilon: Tensor  # (B, K, E)
+    group_start: Tensor  # (B, K) first slot of the slot's group
+
+
+def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -> Noise:
+    """Training noise. Blocks form groups, each like the blocks that one sampling pass denoises.
+
+    Within a group the signal falls from block to block, so a block learns to read noisy
+    predecessors as well as clean ones. This is MultiBD's training, MultiTF.
+    """
+    blocks = slots // config.block
+    starts_group = torch.rand(stories, blocks, generator=rng) < torch.rand(stories, 1, generator=rng)
+    first_block = (starts_group * torch.arange(blocks)).cummax(1).values  # (B, blocks)
+    r = MAX_SIGNAL * torch.rand(stories, blocks, generator=rng)
+    r = r.gather(1, (first_block * 2 * MAX_SIGNAL - r).argsort(1))  # sort within each group
+    r = r.repeat_interleave(config.block, 1)  # (B, K)
+    r = (r + 0.3 * torch.randn(stories, slots, generator=rng)).clamp(min=0)
+    epsilon = torch.randn(stories, slots, config.diffusion_width, generator=rng)
+    return Noise(r, epsilon, config.block * first_block.repeat_interleave(config.block, 1))
+
+
+def add_noise(u: Tensor, r: Tensor, epsilon: Tensor) -> Tensor:
+    """The forward process."""
+    return r[..., None] ** 2 * u + r[..., None] * epsilon  # (B, K, E)
+
+
+def scaffolder_mask(clean: Tensor, noisy: Tensor, group_start: Tensor, config: Config) -> Tensor:
+    """Who sees whom, given the slot numbers of a clean and a noisy copy laid side by side.
+
+    With three blocks of two slots, in the groups (a) and (b c), row sees column:
+
+                 clean        noisy
+                 a a b b c c  a a b b c c
+        clean a  x . . . . .  . . . . . .    The clean copy is causal, like a GPT. It never
+              a  x x . . . .  . . . . . .    sees noise, so its keys and values can be cached.
+              b  x x x . . .  . . . . . .
+              :
+        noisy a  . . . . . .  x x . . . .    A noisy slot sees the clean copy before its group,
+              b  x x . . . .  . . x x . .    and the noisy blocks of its group up to its own.
+              c  x x . . . .  . . x x x x    It never sees its own answer.
+    """
+    stories, start = len(group_start), group_start[:, :, None]
+    clean_rows = F.pad(clean <= clean[:, None], (0, len(noisy))).expand(stories, -1, -1)
+    not_later = noisy // config.block <= noisy[:, None] // config.block
+    noisy_rows = torch.cat([clean < start, (noisy >= start) & not_later], 2)
+    visible = torch.cat([clean_rows, noisy_rows], 1)  # (B, slots, slots)
+
+    # Heads prefer the previous slot, near slots or nothing, which speeds up learning.
+    slots = torch.cat([clean, noisy])
+    d = (slots[:, None] - slots).float()
+    penalty = torch.stack([(d - 1).abs(), 0.3 * d.abs(), 0.05 * d.abs(), 0 * d])
+    penalty = penalty.repeat(config.heads // 4, 1, 1)
+    return torch.where(visible[:, None], -penalty, -math.inf)  # (B, H, slots, slots)
+
+
+class Scaffolder(nn.Module):
+    log_prior: Tensor
+
+    def __init__(self, config: Config, vocabulary: Vocabulary):
+        super().__init__()
+        self.config, size = config, len(vocabulary.words)
+        self.register_buffer("log_prior", torch.zeros(size))  # log p(word), counted in train.py
+        # Eq. 1 alone would pull all embeddings to one point, so under it they stay as drawn.
+        self.directions = nn.Parameter(
+            torch.randn(size, config.diffusion_width) * 0.2, requires_grad=config.loss == "ce"
+        )
+        self.word_table = nn.Embedding(size, config.width)
+        self.gap_table = nn.Embedding(size, config.width // GAP, padding_idx=PAD)
+        self.noise_in = nn.Linear(config.diffusion_width + 16, config.width)
+        self.wanted_in = zero_linear(config.width, config.width)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.scaffolder_layers))
+        self.head, self.next_head = Head(config), Head(config)
+
+    def embeddings(self) -> Tensor:
+        return F.normalize(self.directions, dim=1)  # (V, E): the unit vector u of every word
+
+    def forward(
+        self,
+        scaffold: Tensor,  # (B, C) the clean copy, of slots 0 to C
+        y: Tensor,  # (B, N, E) the noisy copy, of the slots numbered in `noisy`
+        r: Tensor,  # (B, N)
+        noisy: Tensor,  # (N,)
+        group_start: Tensor,  # (B, N)
+        template: Template,
+        caches: Sequence[Cache] = (),  # clean slots that these already hold are not computed again
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Two terms of log p(word) for each noisy slot, and the states of the clean slots."""
+        cached = caches[0].length if caches else 0
+        clean = torch.arange(scaffold.shape[1], device=y.device)
+        slots = torch.cat([clean[cached:], noisy])
+
+        # A noisy slot enters as the average of the words it may be, judging by y alone.
+        evidence = self.log_prior + y @ self.embeddings().T  # (B, N, V)
+        r = r[..., None]
+        level = torch.cos(r * torch.linspace(0.2, 4, 16, device=y.device))
+        x = evidence.softmax(-1) @ self.word_table.weight  # (B, N, D)
+        x = x + self.noise_in(torch.cat([y / (1 + r**2), level], -1))
+        pinned = template.pinned[:, noisy]
+        x = torch.where(pinned[..., None] == PAD, x, self.word_table(pinned))
+
+        x = torch.cat([self.word_table(scaffold[:, cached:]), x], 1)
+        x = x + self.gap_table(template.gaps[:, slots]).flatten(2)
+        wanted = self.word_table(template.wanted) * (template.wanted != PAD)[..., None]
+        x = x + self.wanted_in(wanted.sum(1, keepdim=True))
+
+        mask = scaffolder_mask(clean, noisy, group_start, self.config)[:, :, cached:]
+        rotation = rotary(slots[None], self.config)
+        for layer, cache in itertools.zip_longest(self.layers, caches):
+            x = layer(x, rotation, mask, cache)
+        for cache in caches:
+            cache.length = len(clean)  # the noisy slots will change, so forget them
+        context = self.head(x[:, -len(noisy) :], self.word_table.weight)  # (B, N, V)
+        return context, evidence, x[:, : -len(noisy)]
+
+    def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
+        """The denoising loss, and a GPT's loss on the clean copy, which teaches the layers faster."""
+        u = F.embedding(scaffold, self.embeddings())  # (B, K, E)
+        y = add_noise(u, noise.r, noise.epsilon)
+        slots = torch.arange(scaffold.shape[1], device=y.device)
+        context, evidence, clean = self(scaffold, y, noise.r, slots, noise.group_start, template)
+        targets = scaffold.masked_fill(template.pinned != PAD, PAD)
+        if self.config.loss == "ce":
+            denoising = cross_entropy(context + evidence, targets)
+        else:
+            # Eq. 1. A guess û of u implies the noise ε_θ = (y - r²·û)/r, so ε - ε_θ = r·(û - u).
+            guess = (context + evidence).softmax(-1) @ self.embeddings()
+            error = noise.r**2 * (guess - u).square().sum(-1)
+            denoising = (error * (targets != PAD)).sum() / (targets != PAD).sum().clamp(min=1)
+        following = self.next_head(clean[:, :-1], self.word_table.weight) + self.log_prior
+        return denoising, cross_entropy(following, scaffold[:, 1:])
+
+    def denoise(
+        self,
+        template: Template,
+        banned: Tensor,  # (K, V) the words that each slot may not be
+        steps: int,
+        lag: int,
+        rng: torch.Generator,
+        sharpness: float = SHARPNESS,
+        use_cache: bool = True,
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the best guess at the scaffold, (B, K), and its confidence after every pass.
+
+        Every block takes `steps` steps, and starts `lag` passes after the block before it:
+
+                     lag 0: all at once    lag 2: MultiBD     lag 4 = steps: SingleBD
+            block a  1234                  1234cccc           1234cccccccc
+            block b  1234                  ..1234cc           ....1234cccc     time runs right;
+            block c  1234                  ....1234           ........1234     c is "in the cache"
+        """
+        scaffold, device = template.pinned.clone(), template.pinned.device
+        stories, slots = scaffold.shape
+        free, confidence = scaffold == PAD, (scaffold != PAD).float()
+        blocks = torch.arange(slots, device=device) // self.config.block
+        blocks = blocks - blocks[free.any(0)][0]  # negative where the prompt fills the block
+        levels = F.pad(torch.linspace(1, MAX_SIGNAL, steps, device=device), (1, 0))  # 0, 1, ..., 5
+        y = torch.zeros(stories, slots, self.config.diffusion_width, device=device)  # r = 0
+        caches = [Cache() for _ in self.layers] if use_cache else []
+        embeddings = self.embeddings()
+
+        for now in itertools.count():
+            step = torch.where(blocks < 0, steps, now - lag * blocks)  # (K,)
+            first, last = int((step >= steps).sum()), int((step >= 0).sum())
+            finished, active = scaffold[:, :first], slice(first, last)
+            if first == slots or (finished == END).any(1).all():
+                return
+            r = levels[step[active]].expand(stories, -1)  # (B, N)
+            noisy = torch.arange(first, last, device=device)
+            start = torch.full_like(r, first)
+            context, evidence, _ = self(finished, y[:, active], r, noisy, start, template, caches)
+            logits = (sharpness * context + evidence).masked_fill(banned[active], -math.inf)
+            posterior = logits.softmax(-1)  # (B, N, V)
+
+            # DDPM's step, on the scale of y: add signal along the best guess û, and fresh noise.
+            gain = (levels[step[active] + 1] ** 2 - r**2)[..., None]
+            epsilon = torch.randn(y[:, active].shape, generator=rng, device=device)
+            y[:, active] += gain * (posterior @ embeddings) + gain.sqrt() * epsilon
+
+            probability, word = posterior.max(-1)  # after a block's last step, this is final
+            scaffold[:, active] = word.where(free[:, active], scaffold[:, active])
+            confidence[:, active] = probability.where(free[:, active], 1.0)
+            yield scaffold[:, :last], confidence[:, :last]
+
+
+# ------------------------------------------------------------------------------------------------
+# The filler (§3.3): writes the pattern, for all sentences at once
+#
+# At each step it says a filler word, or BLANK for "the next keyword goes here". So it cannot drop,
+# reorder or invent a keyword. The scaffold shows where each sentence starts, so none has to wait.
+
+LOOKAHEAD = 4  # beside the last word, the filler's input has this many coming keywords
+STRIDE = 32  # word w of sentence s has the rotary position s·STRIDE + w
+
+
+class Inputs(NamedTuple):
+    """What the filler knows as it writes a word. All are (B, T)."""
+
+    word: Tensor  # the word before
+    cursor: Tensor  # the slot of the next keyword
+    position: Tensor
+    turn: Tensor  # the pass in which this is fed; the prompt has negative turns
+
+
+def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inputs:
+    """Lay out known text, (B, T), in the order in which the filler would have written it.
+
+        turn   -2       -1    0      1      2     3        A word sees every word whose turn
+               <begin>  One   day    ,      Lily  ran      is not later than its own. The prompt
+                              .      She    saw   a        here is "One day".
+                              .      It     was
+    """
+    index = torch.arange(words.shape[1], device=words.device)
+    is_end = (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
+    sentence = is_end.cumsum(1)
+    column = index - (index * is_end).cummax(1).values
+    last_given = prompt_length[:, None] - 1
+    turn = torch.where(sentence <= sentence.gather(1, last_given), index - last_given, column)
+    return Inputs(words, is_slot.cumsum(1), sentence * STRIDE + column, turn)
+
+
+def filler_mask(inputs: Inputs) -> Tensor:
+    not_later = inputs.turn[:, None, :] <= inputs.turn[:, :, None]
+    return (not_later & (inputs.word != PAD)[:, None, :])[:, None]  # (B, 1, T, T)
+
+
+@dataclass
+class Sentence:
+    """A sentence while it is being written: its next input, and its pattern so far."""
+
+    word: int
+    cursor: int
+    position: int
+    pattern: list[int] = field(default_factory=list)
+
+    def is_open(self) -> bool:
+        return not self.pattern or self.word not in SENTENCE_ENDS
+
+    def append(self, choice: int, scaffold: Sequence[int]) -> None:
+        if len(self.pattern) >= MAX_SENTENCE or scaffold[self.cursor] == END:
+            choice = BLANK
+        self.pattern.append(choice)
+        self.word = scaffold[self.cursor] if choice == BLANK else choice
+        self.cursor += choice == BLANK
+        self.position += 1
+
+
+def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
+    """Sample from softmax(logits / temperature) by the Gumbel trick, which allows temperature 0."""
+    uniform = torch.rand(logits.shape, generator=rng, device=logits.device).clamp(min=1e-20)
+    return (logits - temperature * (-uniform.log()).log()).argmax(-1)
+
+
+class Memory(NamedTuple):
+    """The scaffold as the filler reads it. It is computed once for each story."""
+
+    ahead: Tensor  # (B, K + 1, D) each slot with the slots after it
+    keys_and_values: list[tuple[Tensor, Tensor]]  # for each layer's cross-attention
+    mask: Tensor  # (B, 1, 1, K + 1)
+
+
+class Filler(nn.Module):
+    def __init__(self, config: Config, vocabulary: Vocabulary):
+        super().__init__()
+        self.config, self.vocabulary = config, vocabulary
+        self.word_table = nn.Embedding(len(vocabulary.words), config.width)
+        self.ahead_in = nn.Linear(LOOKAHEAD * config.width, config.width, bias=False)
+        self.crosses = nn.ModuleList(Attention(config) for _ in range(config.filler_layers))
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.filler_layers))
+        self.head = Head(config)
+
+    def read(self, scaffold: Tensor) -> Memory:
+        scaffold = scaffold.masked_fill((scaffold == END).cumsum(1) > 1, PAD)  # keep one END
+        windows = F.pad(scaffold, (0, LOOKAHEAD)).unfold(1, LOOKAHEAD, 1)  # (B, K + 1, LOOKAHEAD)
+        ahead = self.ahead_in(self.word_table(windows).flatten(2))
+        rotation = rotary(torch.arange(ahead.shape[1], device=ahead.device)[None], self.config)
+        crosses: Any = self.crosses
+        keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in crosses]
+        return Memory(ahead, keys_and_values, windows[:, None, None, :, 0] != PAD)
+
+    def forward(
+        self, inputs: Inputs, memory: Memory, mask: Tensor, caches: Sequence[Cache] = ()
+    ) -> Tensor:
+        """(B, T, fillers) logits of the next word of the pattern."""
+        slots = torch.arange(memory.ahead.shape[1], device=mask.device)
+        at_cursor = (inputs.cursor[..., None] == slots).to(memory.ahead.dtype)  # (B, T, K + 1)
+        x = self.word_table(inputs.word) + at_cursor @ memory.ahead  # (B, T, D)
+        in_story = rotary(inputs.position, self.config)
+        in_scaffold = rotary(inputs.cursor, self.config)
+        for i, (cross, layer) in enumerate(zip(self.crosses, self.layers, strict=True)):
+            x = x + cross(norm(x), in_scaffold, *memory.keys_and_values[i], memory.mask)
+            x = layer(x, in_story, mask, caches[i] if caches else None)
+        return self.head(x, self.word_table.weight[: self.vocabulary.first_keyword])
+
+    def loss(self, scaffold: Tensor, inputs: Inputs, pattern: Tensor) -> Tensor:
+        """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
+        logits = self(inputs, self.read(scaffold), filler_mask(inputs))
+        return cross_entropy(logits[:, :-1], pattern[:, 1:])
+
+    def write(
+        self, prompt: list[int], scaffolds: list[list[int]], temperature: float, rng: torch.Generator
+    ) -> Iterator[list[list[Sentence]]]:
+        """Yield the sentences that follow the prompt in each story, after every pass."""
+        device = self.word_table.weight.device
+        memory, caches = self.read(pad(scaffolds).to(device)), [Cache() for _ in self.layers]
+        is_slot = [self.vocabulary.is_keyword[word] for word in prompt]
+        given = filler_inputs(pad([prompt]), pad([is_slot]), torch.tensor([len(prompt)]))
+
+        stories = []  # the prompt's last sentence resumes, and one starts at each later end
+        word, cursor, position, _ = (int(column[0, -1]) for column in given)
+        for scaffold in scaffolds:
+            sentences = [Sentence(word, cursor, position)]
+            for slot in range(cursor, len(scaffold) - 1):
+                if scaffold[slot] in SENTENCE_ENDS:
+                    start = (position // STRIDE + len(sentences)) * STRIDE
+                    sentences.append(Sentence(scaffold[slot], slot + 1, start))
+            stories.append(sentences)
+
+        before = Inputs(*(column[:, :-1].expand(len(stories), -1).to(device) for column in given))
+        seen = before.word != PAD  # (B, cached) which places in the cache hold a word
+        if len(prompt) > 1:
+            self(before, memory, filler_mask(before), caches)
+            yield stories
+
+        while any(sentence.is_open() for story in stories for sentence in story):
+            rows = [[sentence for sentence in story if sentence.is_open()] for story in stories]
+            words = pad([[sentence.word for sentence in row] for row in rows]).to(device)
+            cursors = pad([[sentence.cursor for sentence in row] for row in rows]).to(device)
+            positions = pad([[sentence.position for sentence in row] for row in rows]).to(device)
+            seen = torch.cat([seen, words != PAD], 1)
+            inputs = Inputs(words, cursors, positions, torch.zeros_like(words))
+            logits = self(inputs, memory, seen[:, None, None], caches)
+            choices = BLANK + pick(logits[..., BLANK:], temperature, rng)  # never <unk>
+            for row, chosen, scaffold in zip(rows, choices.tolist(), scaffolds, strict=True):
+                for sentence, choice in zip(row, chosen, strict=False):
+                    sentence.append(choice, scaffold)
+            yield stories
+
+
+# ------------------------------------------------------------------------------------------------
+# Both stages together
+
+
+class Batch(NamedTuple):
+    scaffold: Tensor  # (B, K) filled with END to the end of its last block, then with PAD
+    pattern: Tensor  # (B, T)
+    template: Template
+    noise: Noise
+    inputs: Inputs
+
+
+class SFDiff(nn.Module):
+    def __init__(self, config: Config, tags: dict[str, str]):
+        super().__init__()
+        self.config, self.vocabulary = config, Vocabulary(tags, config.keyword_tags)
+        self.scaffolder = Scaffolder(config, self.vocabulary)
+        self.filler = Filler(config, self.vocabulary)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss to minimise, and (scaffolder loss, filler loss) to report."""
+        denoising, following = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
+        filling = self.filler.loss(batch.scaffold, batch.inputs, batch.pattern)
+        return denoising + 0.3 * following + filling, torch.stack([denoising, filling]).detach()
