@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import http.client
 import itertools
@@ -120,9 +121,7 @@ def passages(path: Path) -> Iterator[str]:
         yield "".join(lines)
 
 
-def read_stories(paths: Sequence[Path]) -> Iterator[tuple[str, bool]]:
-    """Yield (story, is it held out?). The text decides, so copies of a story land on one side."""
-    held_out = None
+def read_stories(paths: Sequence[Path]) -> Iterator[str]:
     for path in paths:
         words = 0
         try:
@@ -131,9 +130,7 @@ def read_stories(paths: Sequence[Path]) -> Iterator[tuple[str, bool]]:
                 story = sfdiff.normalise(re.sub("â€[œ\x9d]?", '"', passage.replace("â€™", "'")))
                 if story:
                     words += story.count(" ") + 1
-                    bucket = zlib.crc32(story.encode()) % 50
-                    held_out = bucket if held_out is None else held_out  # never an empty bucket
-                    yield story, bucket == held_out
+                    yield story
         except UnicodeError:
             raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
         if words < MIN_WORDS:
@@ -192,12 +189,13 @@ def tag_words(stories: Sequence[str], size: int) -> dict[str, str]:
     """The commonest words, each with the tag that NLTK most often gives it."""
     tagger = load_tagger()
     counts = Counter(word for story in stories for word in sfdiff.tokenize(story))
+    named = Counter(name for story in stories for name in re.findall(r" named (\w+)", story))
     common = [w for w, _ in counts.most_common() if w not in sfdiff.RESERVED and w.isprintable()]
     needed = dict.fromkeys(common[: size - len(sfdiff.RESERVED)], 15)  # votes still to collect
     votes: dict[str, Counter[str]] = defaultdict(Counter)
     for story in tqdm(stories, desc="tagging", unit=" stories", leave=False):
         for sentence in re.split(r"(?<=[.!?]) ", story):
-            words = [w for w in sfdiff.tokenize(sentence) if not w.startswith("<")]
+            words = [w for w in sfdiff.tokenize(sentence) if w not in ("<begin>", "<space>")]
             if any(needed.get(word, 0) > 0 for word in words):  # the tagger is slow
                 for word, tag in tagger.tag([sfdiff.normalise(word) for word in words]):
                     votes[word][PENN_TAGS.get(tag[:2], "filler")] += 1
@@ -209,10 +207,10 @@ def tag_words(stories: Sequence[str], size: int) -> dict[str, str]:
             return "pronoun"
         if not word[0].isalpha() or AUXILIARIES.fullmatch(word):
             return "filler"
-        if counts[word.lower()] > counts[word] and votes[word.lower()]:
-            word = word.lower()  # the tagger takes many a capitalised word for a name
-        tag = votes[word].most_common(1)[0][0]
-        return "name" if tag == "noun" and word.istitle() and not counts[word.lower()] else tag
+        if word.istitle() and named[word] > counts[word] / 100:
+            return "name"
+        ballot = votes[word.lower()] or votes[word]  # capitals make the tagger see nouns
+        return max(ballot, key=ballot.__getitem__, default="filler")
 
     return {word: tag_of(word) for word in needed}
 
@@ -256,29 +254,32 @@ class Corpus:
 
 def labelled_pieces(
     paths: Sequence[Path], vocabulary: Vocabulary, counts: Counter[str]
-) -> Iterator[tuple[list[int], bool]]:
-    """Yield (ids, is it held out?) for every piece of every story."""
-    for story, held_out in tqdm(read_stories(paths), "preparing", unit=" stories", leave=False):
+) -> Iterator[tuple[bytes, str]]:
+    """Yield (ids, "train" or "valid"). A checksum decides, so copies land on the same side."""
+    held_out = None
+    for story in tqdm(read_stories(paths), "preparing", unit=" stories", leave=False):
         ids = vocabulary.encode(sfdiff.tokenize(story))
         counts.update({"words": len(ids) - 1, "unknown": ids.count(UNK)})
         for piece in cut(ids, counts):
-            yield piece, held_out
+            raw = np.array(piece, np.uint16).tobytes()
+            bucket = zlib.crc32(raw) % 50
+            held_out = bucket if held_out is None else held_out  # a bucket that is never empty
+            yield raw, "valid" if bucket == held_out else "train"
 
 
 def write_corpus(paths: Sequence[Path], vocabulary: Vocabulary, folder: Path) -> None:
     counts: Counter[str] = Counter()
     digest = hashlib.sha256(json.dumps(vocabulary.words).encode())
-    with (
-        (folder / "train.ids").open("wb") as train_ids,
-        (folder / "train.lengths").open("wb") as train_lengths,
-        (folder / "valid.ids").open("wb") as valid_ids,
-        (folder / "valid.lengths").open("wb") as valid_lengths,
-    ):
-        for piece, held_out in labelled_pieces(paths, vocabulary, counts):
-            raw = np.array(piece, np.uint16).tobytes()
+    with contextlib.ExitStack() as stack:
+        names = ["train.ids", "train.lengths", "valid.ids", "valid.lengths"]
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
+        for raw, side in labelled_pieces(paths, vocabulary, counts):
             digest.update(raw)
-            (valid_ids if held_out else train_ids).write(raw)
-            (valid_lengths if held_out else train_lengths).write(np.uint16(len(piece)).tobytes())
+            counts[side] += 1
+            files[f"{side}.ids"].write(raw)
+            files[f"{side}.lengths"].write(np.uint16(len(raw) // 2).tobytes())
+    if not counts["train"]:
+        raise ValueError(f"{paths[0]}: too small: no story is left after holding one out")
     about = {"tags": vocabulary.tags, "counts": counts, "fingerprint": digest.hexdigest()}
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
 
@@ -299,8 +300,7 @@ def prepare(
     if not folder.exists():
         if tags is None:
             stride = 1 + sum(path.stat().st_size for path in paths) // 30_000_000
-            training = (story for story, held_out in read_stories(paths) if not held_out)
-            tags = tag_words(list(itertools.islice(training, 0, None, stride)), size)
+            tags = tag_words(list(itertools.islice(read_stories(paths), 0, None, stride)), size)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             partial = Path(scratch) / "corpus"  # it gets its real name only when it is whole
             partial.mkdir()
