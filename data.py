@@ -284,11 +284,9 @@ def write_corpus(paths: Sequence[Path], vocabulary: Vocabulary, folder: Path) ->
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
 
 
-def prepare(
-    paths: Sequence[Path], keyword_tags: Sequence[str], size: int, tags: dict[str, str] | None = None
-) -> Corpus:
-    """Encode the files once. `tags` is a vocabulary to use; without it, one of `size` is made."""
-    key = hashlib.sha256(json.dumps([CACHE_VERSION, keyword_tags, tags or size]).encode())
+def prepare(paths: Sequence[Path], keyword_tags: Sequence[str], tags: dict[str, str] | int) -> Corpus:
+    """Encode the files once. `tags` is the vocabulary to use, or the size of one to make."""
+    key = hashlib.sha256(json.dumps([CACHE_VERSION, keyword_tags, tags]).encode())
     for path in paths:
         if not path.is_file():
             raise ValueError(f"{path}: {'a folder, not a file' if path.is_dir() else 'no such file'}")
@@ -298,9 +296,9 @@ def prepare(
                 key.update(chunk)
     folder = cache_folder() / key.hexdigest()[:24]
     if not folder.exists():
-        if tags is None:
+        if isinstance(tags, int):
             stride = 1 + sum(path.stat().st_size for path in paths) // 30_000_000
-            tags = tag_words(list(itertools.islice(read_stories(paths), 0, None, stride)), size)
+            tags = tag_words(list(itertools.islice(read_stories(paths), 0, None, stride)), tags)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             partial = Path(scratch) / "corpus"  # it gets its real name only when it is whole
             partial.mkdir()

@@ -51,7 +51,11 @@ STEPS, LAG, TEMPERATURE = 8, 2, 0.7  # the sampler's defaults
 SHARPNESS = 1.5  # when sampling, the weight of the scaffolder's opinion against the noise
 MAX_SIGNAL = 5.0  # the signal level r at which diffusion stops
 MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
+MIN_SLOTS, TYPICAL_SLOTS = 8, 72  # the least that follows what was given, and a usual scaffold
 MAX_GIVEN, MAX_KEYWORDS, MAX_STORIES, MAX_STEPS = 200, 10, 256, 256  # limits on a request
+BATCH = 32  # stories that are told at once
+FORMAT = 1  # of checkpoints
+BUNDLED = Path(__file__).parent / "checkpoints" / "tinystories.pt"
 
 # ------------------------------------------------------------------------------------------------
 # Words: text <-> words <-> ids <-> scaffold and pattern (§3.1)
@@ -62,6 +66,7 @@ SENTENCE_ENDS = range(BEGIN, CLOSE_QUOTE + 1)
 CONTENT_TAGS = ("noun", "verb", "adj", "adv")
 
 WORD = re.compile(r"( ?)('s\b|\w+(?:(?:-|'(?!s\b))\w+)*|\S)")
+BLANKS = re.compile(r"_+")
 NO_SPACE_BEFORE = {*".,!?;:)”", "'s"}
 NO_SPACE_AFTER = {*"(“", "<begin>"}
 
@@ -121,6 +126,17 @@ class Vocabulary:
     def encode(self, words: Sequence[str]) -> list[int]:
         return [self.ids.get(word, UNK) for word in words]
 
+    def closest(self, word: str) -> int:
+        """A user's word as an id, in whichever letter case the model knows it."""
+        return next(filter(None, map(self.ids.get, (word, word.lower(), word.title()))), UNK)
+
+    def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
+        """A known name for each unknown one, which lets it come back in the story."""
+        taken = set(map(self.closest, words))
+        known = (self.ids[word] for word, tag in self.tags.items() if tag == "name")
+        unknown = dict.fromkeys(w for w in words if w[0].isupper() and self.closest(w) == UNK)
+        return dict(zip(unknown, (i for i in known if i not in taken), strict=False))
+
 
 def split(ids: Sequence[int], is_slot: Sequence[bool]) -> tuple[list[int], list[int]]:
     """A story as (scaffold, pattern)."""
@@ -128,10 +144,10 @@ def split(ids: Sequence[int], is_slot: Sequence[bool]) -> tuple[list[int], list[
     return list(itertools.compress(ids, is_slot)), pattern
 
 
-def merge(scaffold: Sequence[int], pattern: Sequence[int]) -> list[int]:
-    """The inverse of `split`: each blank takes the next keyword."""
+def merge(scaffold: Sequence[str], pattern: Sequence[str]) -> list[str]:
+    """The inverse of `split`, on words: each blank takes the next keyword."""
     keywords = iter(scaffold)
-    return [next(keywords) if i == BLANK else i for i in pattern]
+    return [next(keywords) if word == "<blank>" else word for word in pattern]
 
 
 def pad(rows: Sequence[Sequence[int]], length: int = 0) -> Tensor:
@@ -522,6 +538,12 @@ class Sentence:
         self.cursor += choice == BLANK
         self.position += 1
 
+    def show(self, scaffold: Sequence[str], vocabulary: Vocabulary) -> tuple[str, float]:
+        """The text so far, and 1 if it is finished."""
+        keywords = scaffold[self.cursor - self.pattern.count(BLANK) :]
+        words = merge(keywords, [vocabulary.words[i] for i in self.pattern])
+        return "".join(spell(words)), float(not self.is_open())
+
 
 def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
     """Sample from softmax(logits / temperature) by the Gumbel trick, which allows temperature 0."""
@@ -627,6 +649,92 @@ class Batch(NamedTuple):
     inputs: Inputs
 
 
+@dataclass(frozen=True)
+class Story:
+    text: str
+    scaffold: list[str]
+    passes: int  # network calls, one after another, of both stages
+    ms: float  # its share of the time that its batch took
+    pieces: list[tuple[str, bool]] = field(repr=False)  # the text as (piece, is it a keyword?)
+
+
+class Request:
+    """A prompt, keywords and a pattern are one thing to the model: slots that are not free."""
+
+    def __init__(self, model: SFDiff, prompt: str, keywords: Sequence[str], pattern: str):
+        self.vocabulary = vocabulary = model.vocabulary
+        self.prompt, self.pattern = prompt, pattern
+        self.words = tokenize(prompt)
+        words = tokenize(f"{prompt} {BLANKS.sub('_', pattern)}")
+        if len(words) - words.count("<space>") - 1 > MAX_GIVEN:
+            raise ValueError(f"the prompt and the pattern may have {MAX_GIVEN} words together")
+        if len(keywords) > MAX_KEYWORDS:
+            raise ValueError(f"at most {MAX_KEYWORDS} keywords can be given")
+        if keywords and pattern:
+            raise ValueError("a pattern fixes every place: write the keywords into it instead")
+        if any("_" in word and word != "_" for word in words[len(self.words) :]):
+            raise ValueError("a blank stands for a whole word, so it cannot touch a letter")
+
+        self.stand_ins = vocabulary.stand_ins([*words, *keywords])  # unknown name -> known id
+        ids = [self.stand_ins.get(word) or vocabulary.closest(word) for word in words]
+        self.ids = ids[: len(self.words)]
+        self.typed: dict[int, str] = {}  # slot -> the word as it was given
+        self.blanks: list[int] = []  # the slots of the pattern's blanks
+        pinned, is_slot = [], [vocabulary.is_keyword[i] for i in ids]
+        for i, word in enumerate(words):
+            if word == "_" and i >= len(self.words):
+                self.blanks.append(len(pinned))
+                is_slot[i], ids[i] = True, PAD
+            elif is_slot[i]:
+                self.typed[len(pinned)] = word
+            pinned += [ids[i]] * is_slot[i]
+
+        wanted = [self.stand_ins.get(word) or vocabulary.closest(word) for word in keywords]
+        span = min(TYPICAL_SLOTS, MAX_SLOTS - len(pinned) - 2 * MIN_SLOTS)
+        for word, i in zip(keywords, wanted, strict=True):  # spread them through the story
+            pinned += [PAD] * (span // (len(keywords) + 1) - 1) + [i]
+            self.typed[len(pinned) - 1] = word
+
+        block = model.config.block
+        slots = (len(pinned) // block + 1) * block if pattern else MAX_SLOTS
+        self.given = len(pinned)
+        gaps = gaps_of(split(ids, is_slot)[1], slots)
+        self.template = Template(pad([pinned], slots), gaps[None], pad([wanted], MAX_KEYWORDS))
+        self.banned = ~torch.tensor(vocabulary.is_keyword).repeat(slots, 1)  # (K, V)
+        self.banned[:, [BEGIN, BREAK]] = True
+        self.banned[: len(pinned) + MIN_SLOTS, END] = True
+        self.banned[self.blanks] = ~torch.tensor(vocabulary.is_content)
+
+    def finish(self, scaffold: list[int]) -> list[int]:
+        """Cut a denoised scaffold where the pattern ends, or else after its last whole sentence."""
+        if self.pattern:
+            return scaffold[: self.given]
+        scaffold = scaffold[: scaffold.index(END)] if END in scaffold else scaffold
+        return [*scaffold, END] if scaffold[-1] in SENTENCE_ENDS else [*scaffold, PERIOD, END]
+
+    def spell_scaffold(self, scaffold: Sequence[int]) -> list[str]:
+        names = {i: name for name, i in self.stand_ins.items()}
+        known = [names.get(i, self.vocabulary.words[i]) for i in scaffold]
+        return [self.typed.get(slot, word) for slot, word in enumerate(known)]
+
+    def pieces(self, keywords: list[str], sentences: Sequence[Sentence]) -> list[tuple[str, bool]]:
+        """What was typed, unchanged, with what the model added: (piece, is it a keyword?)."""
+        if self.pattern:
+            first, *rest = BLANKS.split(self.pattern)
+            space = " " if self.prompt[-1:].strip() and self.pattern[0].strip() else ""
+            pieces = [(self.prompt + space + first, False)]
+            for slot, after in zip(self.blanks, rest, strict=True):
+                pieces += [(keywords[slot], True), (after, False)]
+            return pieces
+        pattern = [self.vocabulary.words[i] for sentence in sentences for i in sentence.pattern]
+        start = sum(self.vocabulary.is_keyword[i] for i in self.ids)
+        added = spell(self.words + merge(keywords[start:], pattern))[len(self.words) :]
+        if self.prompt[-1:].isspace() and added:
+            added[0] = added[0].lstrip()
+        is_keyword = (word == "<blank>" for word in pattern)
+        return [(self.prompt, False), *zip(added, is_keyword, strict=True)]
+
+
 class SFDiff(nn.Module):
     def __init__(self, config: Config, tags: dict[str, str]):
         super().__init__()
@@ -639,3 +747,112 @@ class SFDiff(nn.Module):
         denoising, following = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
         filling = self.filler.loss(batch.scaffold, batch.inputs, batch.pattern)
         return denoising + 0.3 * following + filling, torch.stack([denoising, filling]).detach()
+
+    @torch.inference_mode()
+    def generate(
+        self,
+        prompt: str = "",
+        *,
+        keywords: str | Sequence[str] = (),
+        pattern: str = "",
+        n: int = 1,
+        seed: int | None = None,
+        steps: int = STEPS,
+        lag: int | None = None,
+        temperature: float = TEMPERATURE,
+        watch: Callable[[str, list[tuple[str, float]]], None] | None = None,
+    ) -> list[Story]:
+        """Tell `n` stories. A request that cannot be met raises ValueError.
+
+        After each pass, `watch` gets the stage's name and the first story's slots or sentences,
+        each with a number from 0 to 1 that says how settled it is.
+        """
+        lag = min(LAG, steps) if lag is None else lag
+        for name, value, low, high in [
+            ("n", n, 1, MAX_STORIES),
+            ("steps", steps, 1, MAX_STEPS),
+            ("lag", lag, 0, steps),
+            ("temperature", temperature, 0, 100),
+        ]:
+            if not low <= value <= high:
+                raise ValueError(f"{name} must be from {low} to {high}, not {value}")
+        listed = keywords if isinstance(keywords, str) else " ".join(keywords)
+        request = Request(self, prompt, re.findall(r"[^\s,;<>]+", listed), pattern)
+        rng = torch.Generator(self.scaffolder.log_prior.device)
+        rng.manual_seed(rng.seed() if seed is None else seed % 2**64)
+        stories: list[Story] = []
+        while len(stories) < n:
+            size = min(n - len(stories), BATCH)
+            stories += self._tell(request, size, steps, lag, temperature, rng, watch)
+            watch = None
+        return stories
+
+    def _tell(
+        self,
+        request: Request,
+        size: int,
+        steps: int,
+        lag: int,
+        temperature: float,
+        rng: torch.Generator,
+        watch: Callable[[str, list[tuple[str, float]]], None] | None,
+    ) -> list[Story]:
+        started, passes = time.perf_counter(), 0
+        given = (part.to(rng.device) for part in request.template)
+        template = Template(*(part.expand(size, *part.shape[1:]) for part in given))
+        banned = request.banned.to(rng.device)
+
+        for guess, confidence in self.scaffolder.denoise(template, banned, steps, lag, rng):
+            passes += 1
+            if watch:
+                slots = request.spell_scaffold(guess[0].tolist())
+                watch("scaffolder", list(zip(slots, confidence[0].tolist(), strict=True)))
+        scaffolds = [request.finish(row) for row in guess.tolist()]
+        keywords = [request.spell_scaffold(scaffold) for scaffold in scaffolds]
+
+        written: list[list[Sentence]] = [[]] * size
+        if not request.pattern:  # a pattern already has its filler words
+            for written in self.filler.write(request.ids, scaffolds, temperature, rng):
+                passes += 1
+                if watch:
+                    watch("filler", [s.show(keywords[0], self.vocabulary) for s in written[0]])
+
+        ms = 1000 * (time.perf_counter() - started) / size
+        stories = []
+        for words, sentences in zip(keywords, written, strict=True):
+            pieces = request.pieces(words, sentences)
+            scaffold = [normalise(word) for word in words if word not in RESERVED[:PERIOD]]
+            stories.append(Story("".join(p for p, _ in pieces), scaffold, passes, ms, pieces))
+        return stories
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Everything that `load` needs, with the weights in half precision."""
+        weights = {name: value.half().cpu() for name, value in self.state_dict().items()}
+        config, tags = asdict(self.config), self.vocabulary.tags
+        return {"format": FORMAT, "config": config, "tags": tags, "weights": weights}
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise ValueError(f"{path}: no such checkpoint")
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        is_newer = dict(saved)["format"] > FORMAT
+    except Exception as error:  # torch raises many kinds, with pages of advice
+        raise ValueError(f"{path}: damaged, unreadable or not an SF-Diff checkpoint") from error
+    if is_newer:
+        raise ValueError(f"{path}: format {saved['format']} needs a newer SF-Diff")
+    return saved
+
+
+def load(path: str | os.PathLike[str] | None = None, device: str = "cpu") -> SFDiff:
+    """Open a checkpoint file or a training run's folder. The default is the bundled model."""
+    path = BUNDLED if path is None else Path(path)
+    path = path / "model.pt" if path.is_dir() else path
+    saved = read_checkpoint(path)
+    try:
+        model = SFDiff(Config(**saved["config"]), saved["tags"])
+        model.load_state_dict(saved["weights"])
+    except (KeyError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{path}: damaged or not an SF-Diff checkpoint") from error
+    return model.to(device).eval()

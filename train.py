@@ -1,0 +1,341 @@
+"""Train the scaffolder and the filler together. With no flags: ten minutes of TinyStories."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import math
+import os
+import shlex
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import sfdiff
+from sfdiff import Config, SFDiff
+
+if TYPE_CHECKING or not __package__:
+    import data
+    from sample import Parser, choose_device, first_line
+else:  # installed, this file is sfdiff.train
+    from . import data
+    from .sample import Parser, choose_device, first_line
+
+__all__ = ["main"]
+
+
+class Preset(NamedTuple):
+    config: Config
+    vocabulary: int
+    batch: int  # stories in a step, for each process
+    minutes: float
+
+
+PRESETS = {
+    "tiny": Preset(Config(width=64, scaffolder_layers=2, filler_layers=2), 1024, 8, 1),
+    "cpu": Preset(Config(), 4096, 16, 10),
+    "gpu": Preset(Config(width=384, heads=8, scaffolder_layers=6, filler_layers=4), 8192, 32, 45),
+}
+SETTINGS = ("preset", "keyword_tags", "loss", "seed")  # flags that a resumed run cannot change
+REPORT_SECONDS = 120  # between validation, a sample and a checkpoint
+COMPILE_SECONDS = 300  # a shorter run would not win back the time that compiling takes
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum, with each matrix's update made nearly orthogonal (Keller Jordan et al., 2024).
+
+    torch.optim.Muon always computes in bfloat16, which is very slow on hardware that lacks it.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor], lr: float, dtype: torch.dtype):
+        super().__init__(matrices, {"lr": lr})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for matrix in self.param_groups[0]["params"]:
+            momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
+            update = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.05), 0.95)
+            rows, columns = matrix.shape
+            x = (update.T if rows > columns else update) / (update.norm() + 1e-7)
+            x = x.to(self.dtype)
+            for _ in range(5):  # Newton-Schulz: pushes every singular value towards 1
+                gram = x @ x.T
+                x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+            size = self.param_groups[0]["lr"] * max(1, rows / columns) ** 0.5
+            matrix.mul_(1 - 0.05 * size).sub_(x.T if rows > columns else x, alpha=size)
+
+
+def precision(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Move a tensor, or named tuples of them."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    return type(value)(*(to_device(part, device) for part in value))
+
+
+class Trainer:
+    """Optimises a module that maps a batch to (the loss, the losses to report)."""
+
+    def __init__(self, model: nn.Module, device: torch.device, compiled: bool):
+        self.model, self.device, self.dtype = model.to(device), device, precision(device)
+        named = dict(model.named_parameters())
+        body = [p for name, p in named.items() if "layers" in name or "crosses" in name]
+        tables = [p for name, p in named.items() if "table" in name]
+        rest = [p for p in named.values() if all(p is not other for other in body + tables)]
+        groups = [{"params": tables, "lr": 0.1}, {"params": rest, "lr": 0.004}]
+        adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
+        self.optimizers = [Muon(body, 0.015, self.dtype), adam]
+        self.peak_rates = [group["lr"] for o in self.optimizers for group in o.param_groups]
+        self.eager = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+        self.forward = torch.compile(self.eager, dynamic=True) if compiled else self.eager
+
+    def backward(self, batch: Any) -> Tensor:
+        self.model.zero_grad()
+        with torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+            loss, reported = self.forward(to_device(batch, self.device))
+        loss.backward()
+        return reported
+
+    def step(self, batch: Any, step: int, progress: float) -> list[float]:
+        try:
+            reported = self.backward(batch)
+        except Exception as error:
+            if self.forward is self.eager or isinstance(error, torch.OutOfMemoryError):
+                raise
+            data.log(f"going on without torch.compile: {first_line(error)}")
+            self.forward = self.eager
+            reported = self.backward(batch)
+        if not nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
+            raise ValueError(f"the loss is not finite at step {step}; the last save is kept")
+        scale = min((step + 1) / 20, 1, 2 * (1 - progress))  # warm up, hold, fall to zero
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        for group, rate in zip(groups, self.peak_rates, strict=True):
+            group["lr"] = rate * scale
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return reported.tolist()
+
+
+@torch.no_grad()
+def validate(model: SFDiff, stories: data.Stories, device: torch.device) -> list[float]:
+    """Both losses, always on the same held-out stories under the same noise."""
+    losses = []
+    for i, chosen in enumerate(itertools.islice(data.batch_order(stories, 8, seed=0), 12)):
+        batch = data.make_batch(chosen, model.vocabulary, model.config, [i])
+        losses.append(model(to_device(batch, device))[1])
+    return torch.stack(losses).mean(0).tolist()
+
+
+def save(contents: dict[str, Any], path: Path) -> None:
+    """The old file stays whole until the new one is."""
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            torch.save(contents, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        partial.unlink(missing_ok=True)
+        raise ValueError(f"could not write {path} (is the disk full?); the old one is kept") from error
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    def positive(text: str) -> float:
+        if not 0 < float(text) < math.inf:
+            raise argparse.ArgumentTypeError("must be above 0")
+        return float(text)
+
+    def tags(text: str) -> tuple[str, ...]:
+        chosen = set(text.lower().replace(",", " ").split())
+        if not chosen or not chosen <= set(sfdiff.CONTENT_TAGS):
+            raise argparse.ArgumentTypeError(f"choose among {','.join(sfdiff.CONTENT_TAGS)}")
+        return tuple(tag for tag in sfdiff.CONTENT_TAGS if tag in chosen)
+
+    parser = Parser(description=__doc__)
+    add, budget = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--data", nargs="+", type=Path, metavar="FILE", help="default: download TinyStories")
+    add("--out", type=Path, default=Path("out"), metavar="DIR", help="default: out")
+    budget("--minutes", type=positive, help="train this long in all")
+    budget("--steps", type=positive, help="train this many steps in all")
+    add("--resume", action="store_true", help="go on with the run in --out")
+    add("--init", metavar="CKPT", help="fine-tune this checkpoint, or 'bundled'")
+    add("--preset", choices=PRESETS, help="default: cpu or gpu, as the device is")
+    add("--keyword-tags", type=tags, help="default: noun; the paper: noun,verb,adj,adv")
+    add("--loss", choices=["ce", "eps"], help="default: ce; the paper's Eq. 1: eps")
+    add("--device", help="default: cuda if there is one, else cpu")
+    add("--no-compile", action="store_true", help="do not use torch.compile")
+    add("--seed", type=int, help="default: 0")
+    return parser.parse_args(argv)
+
+
+def restore(args: argparse.Namespace) -> dict[str, Any]:
+    """Read the run to resume, and take from it every flag that was not given."""
+    saved = sfdiff.read_checkpoint(args.out / "resume.pt")
+    for name in SETTINGS:
+        given, before = getattr(args, name), saved["settings"][name]
+        if given not in (None, before):
+            raise ValueError(f"the run has --{name.replace('_', '-')} {before}, not {given}")
+        setattr(args, name, before)
+    args.data = args.data or [Path(path) for path in saved["settings"]["data"]]
+    if not args.minutes and not args.steps:
+        args.minutes, args.steps = saved["settings"]["budget"]
+    return saved
+
+
+def build(args: argparse.Namespace, saved: dict[str, Any]) -> tuple[SFDiff, data.Corpus]:
+    """The model to train (new, resumed or from --init), and its data."""
+    preset = PRESETS[args.preset]
+    if not args.data:  # a CPU reads under 3 MB a minute
+        minutes = args.minutes or args.steps / 50
+        wanted = data.SIZE if args.preset == "gpu" else int(3e6 * max(minutes, 7))
+        args.data = [data.download(wanted)]
+    torch.manual_seed(args.seed)
+    if saved or args.init:
+        source = None if args.init == "bundled" else args.init
+        model = sfdiff.load(args.out / "resume.pt" if saved else source).train()
+        config = model.config
+        if args.keyword_tags not in (None, config.keyword_tags) or args.loss not in (None, config.loss):
+            raise ValueError("--init keeps the checkpoint's own --keyword-tags and --loss")
+        corpus = data.prepare(args.data, config.keyword_tags, model.vocabulary.tags)
+        if saved and corpus.fingerprint != saved["fingerprint"]:
+            raise ValueError("the run was trained on other data; to change data, use --init")
+    else:
+        tags = args.keyword_tags or preset.config.keyword_tags
+        config = replace(preset.config, keyword_tags=tags, loss=args.loss or "ce")
+        corpus = data.prepare(args.data, tags, preset.vocabulary)
+        model = SFDiff(config, corpus.tags)
+        model.scaffolder.log_prior.copy_(data.log_prior(corpus.train, model.vocabulary, config))
+    args.keyword_tags, args.loss = config.keyword_tags, config.loss
+    return model, corpus
+
+
+def train(args: argparse.Namespace) -> None:
+    device = choose_device(args.device)
+    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if processes > 1:  # started by torchrun
+        if device.type == "cuda":
+            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+
+    saved = restore(args) if args.resume else {}
+    if not saved and any(args.out.glob("*.pt")):
+        raise ValueError(f"{args.out} holds an earlier run: add --resume, or choose another --out")
+    args.preset = args.preset or ("gpu" if device.type == "cuda" else "cpu")
+    args.seed, preset = (args.seed or 0) % 2**63, PRESETS[args.preset]
+    args.minutes = args.minutes or (None if args.steps else preset.minutes)
+    goes_first = int(os.environ.get("LOCAL_RANK", 0)) == 0  # it fills its machine's cache
+    if processes > 1 and not goes_first:
+        dist.barrier()
+    model, corpus = build(args, saved)
+    if processes > 1 and goes_first:
+        dist.barrier()
+
+    step, seconds = saved.get("step", 0), saved.get("seconds", 0.0)
+    seconds_left = 60 * args.minutes - seconds if args.minutes else args.steps  # a step a second
+    trainer = Trainer(model, device, not args.no_compile and seconds_left >= COMPILE_SECONDS)
+    for optimizer, state in zip(trainer.optimizers, saved.get("optimizers", []), strict=False):
+        optimizer.load_state_dict(state)
+    if rank == 0:
+        args.out.mkdir(parents=True, exist_ok=True)
+        size = sum(p.numel() for p in model.parameters()) / 1e6
+        mode = "eager" if trainer.forward is trainer.eager else "compiled (the first step is slow)"
+        data.log(f"{corpus}\npreset {args.preset}, {size:.1f}M parameters, on {device}, "
+                 f"{trainer.dtype}, {mode}")
+
+    def report(losses: list[float]) -> None:
+        """Validate, save, and tell a story."""
+        valid = validate(model, corpus.valid, device)
+        settings = {name: getattr(args, name) for name in SETTINGS}
+        settings["data"] = [str(path.resolve()) for path in args.data]
+        settings["budget"] = args.minutes, args.steps
+        state = {"step": step, "seconds": seconds, "fingerprint": corpus.fingerprint}
+        optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        exact = {"weights": model.state_dict(), "optimizers": optimizers, "settings": settings}
+        save(model.checkpoint() | state | exact, args.out / "resume.pt")
+        save(model.checkpoint(), args.out / "model.pt")
+        names = ["scaffolder", "filler", "valid_scaffolder", "valid_filler"]
+        metrics = {"step": step, "seconds": seconds} | dict(zip(names, losses + valid, strict=True))
+        with (args.out / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            print(json.dumps(metrics), file=file)
+        data.log(f"step {step}: validation scaffolder {valid[0]:.3f}, filler {valid[1]:.3f}")
+        data.log(f"  {model.generate(seed=step)[0].text}")
+
+    def status() -> list[float]:
+        """(Share of the budget used, was Ctrl-C pressed?), agreed among all processes."""
+        used = step / args.steps if args.steps else seconds / (60 * args.minutes)
+        both = torch.tensor([used, interrupted.is_set()], dtype=torch.float64, device=device)
+        if processes > 1:
+            dist.all_reduce(both, dist.ReduceOp.MAX)
+        return both.tolist()
+
+    interrupted = threading.Event()
+    for name in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(name, lambda *_: interrupted.set())
+    batches = data.batch_order(corpus.train, preset.batch * processes, args.seed, skip=step)
+    first_step, last_report, recent = step, seconds, []
+    progress, stop = status()
+    layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=1.0, initial=min(progress, 1), bar_format=layout, disable=rank > 0) as bar:
+        while progress < 1 and not stop:
+            started = time.perf_counter()
+            stories = next(batches)[rank::processes]
+            batch = data.make_batch(stories, model.vocabulary, model.config, [args.seed, step, rank])
+            recent.append(trainer.step(batch, step, progress))
+            if step > first_step:  # the first step is mostly compiling
+                seconds += time.perf_counter() - started
+            step += 1
+            progress, stop = status()
+            bar.set_postfix(step=step, scaffolder=recent[-1][0], filler=recent[-1][1], refresh=False)
+            bar.update(min(progress, 1) - bar.n)
+            if progress >= 1 or stop or seconds - last_report >= REPORT_SECONDS:
+                if rank == 0:
+                    report(torch.tensor(recent).mean(0).tolist())
+                last_report, recent = seconds, []
+    if rank == 0:
+        out = shlex.quote(str(args.out))
+        if progress < 1:
+            data.log(f"stopped and saved at step {step}; go on with --resume --out {out}")
+        else:
+            data.log(f"finished at step {step}; sample with --checkpoint {out}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    torch.set_flush_denormal(True)  # tiny attention weights would otherwise slow a CPU down
+    try:
+        train(parse(argv))
+    except torch.OutOfMemoryError:
+        sys.exit("error: out of memory; choose a smaller --preset")
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
