@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import json
 import math
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from tqdm import tqdm
 
 import sfdiff
@@ -107,12 +109,24 @@ class Trainer:
         adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
         self.optimizers = [Muon(body, 0.015, self.dtype), adam]
         self.peak_rates = [group["lr"] for o in self.optimizers for group in o.param_groups]
-        self.eager = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
-        self.forward = torch.compile(self.eager, dynamic=True) if compiled else self.eager
+        self.forward = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+        self.compiled = compiled
+        for module in model.modules():
+            # Layers share their compiled code. The whole model compiles 7 times longer, for no gain.
+            if compiled and isinstance(module, sfdiff.Layer):
+                module.compile(dynamic=True)
 
     def backward(self, batch: Any) -> Tensor:
         self.model.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+        half = self.dtype == torch.bfloat16
+        # On a CPU, attention as plain matrix products beats the fused bfloat16 kernel.
+        plain = half and self.device.type == "cpu"
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(plain)
+        with (
+            torch.compiler.set_stance("default" if self.compiled else "force_eager"),
+            sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext(),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=half),
+        ):
             loss, reported = self.forward(to_device(batch, self.device))
         loss.backward()
         return reported
@@ -121,10 +135,10 @@ class Trainer:
         try:
             reported = self.backward(batch)
         except Exception as error:
-            if self.forward is self.eager or isinstance(error, torch.OutOfMemoryError):
+            if not self.compiled or isinstance(error, torch.OutOfMemoryError):
                 raise
             data.log(f"going on without torch.compile: {first_line(error)}")
-            self.forward = self.eager
+            self.compiled = False
             reported = self.backward(batch)
         if not nn.utils.clip_grad_norm_(self.model.parameters(), 1.0).isfinite():
             raise ValueError(f"the loss is not finite at step {step}; the last save is kept")
@@ -261,7 +275,7 @@ def train(args: argparse.Namespace) -> None:
     if rank == 0:
         args.out.mkdir(parents=True, exist_ok=True)
         size = sum(p.numel() for p in model.parameters()) / 1e6
-        mode = "eager" if trainer.forward is trainer.eager else "compiled (the first step is slow)"
+        mode = "compiled (the first step is slow)" if trainer.compiled else "eager"
         data.log(f"{corpus}\npreset {args.preset}, {size:.1f}M parameters, on {device}, "
                  f"{trainer.dtype}, {mode}")
 
@@ -312,7 +326,8 @@ def train(args: argparse.Namespace) -> None:
             bar.update(min(progress, 1) - bar.n)
             if progress >= 1 or stop or seconds - last_report >= REPORT_SECONDS:
                 if rank == 0:
-                    report(torch.tensor(recent).mean(0).tolist())
+                    with torch.compiler.set_stance("force_eager"):
+                        report(torch.tensor(recent).mean(0).tolist())
                 last_report, recent = seconds, []
     if rank == 0:
         out = shlex.quote(str(args.out))
