@@ -331,6 +331,12 @@ def batch_order(stories: Stories, size: int, seed: int, skip: int = 0) -> Iterat
         skip = 0
 
 
+def pad_words(rows: Sequence[Sequence[int]]) -> torch.Tensor:
+    """(B, T) with T a multiple of 16: a CPU prepares a matrix product anew for each new shape."""
+    longest = max(map(len, rows))
+    return sfdiff.pad(rows, longest + -longest % 16)
+
+
 def make_batch(
     stories: Iterable[list[int]], vocabulary: Vocabulary, config: Config, seed: Sequence[int]
 ) -> Batch:
@@ -359,7 +365,7 @@ def make_batch(
         rows.append((story, scaffold, pattern, pinned, ids[wanted].tolist(), prompt, shown))
 
     words, scaffolds, patterns, pins, wants, prompts, showns = zip(*rows, strict=True)
-    scaffold_ids, pattern_ids = sfdiff.pad(scaffolds), sfdiff.pad(patterns)
+    scaffold_ids, pattern_ids = sfdiff.pad(scaffolds), pad_words(patterns)
     slots = scaffold_ids.shape[1]
     gaps = [sfdiff.gaps_of(p[:shown], slots) for p, shown in zip(patterns, showns, strict=True)]
     template = sfdiff.Template(
@@ -368,5 +374,5 @@ def make_batch(
     generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
     noise = sfdiff.draw_noise(len(rows), slots, config, generator)
     is_blank = pattern_ids == sfdiff.BLANK
-    inputs = sfdiff.filler_inputs(sfdiff.pad(words), is_blank, torch.tensor(prompts))
+    inputs = sfdiff.filler_inputs(pad_words(words), is_blank, torch.tensor(prompts))
     return Batch(scaffold_ids, pattern_ids, template, noise, inputs)

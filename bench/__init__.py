@@ -1,0 +1,1 @@
+"""SF-Diff against a GPT. Run `python -m bench --help`."""

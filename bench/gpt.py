@@ -1,0 +1,101 @@
+"""The baseline: a GPT made of SF-Diff's own layers, vocabulary, optimiser and KV cache."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import data
+import sfdiff
+import train
+from sfdiff import BEGIN, END, PAD, UNK, Cache, Config
+
+SHAPES = {"gpt": (256, 6), "small-gpt": (192, 4)}  # (width, layers): SF-Diff's size, the filler's
+
+
+class GPT(nn.Module):
+    def __init__(self, width: int, layers: int, tags: dict[str, str]):
+        super().__init__()
+        self.config = Config(width=width)
+        self.vocabulary = sfdiff.Vocabulary(tags, self.config.keyword_tags)
+        self.word_table = nn.Embedding(len(self.vocabulary.words), width)
+        self.layers = nn.ModuleList(sfdiff.Layer(self.config) for _ in range(layers))
+        self.head = sfdiff.Head(self.config)
+
+    def logits(self, words: Tensor, caches: list[Cache] | None = None) -> Tensor:
+        """(B, T, V). With caches, `words` is the one word that follows what they hold."""
+        positions = torch.arange(words.shape[1], device=words.device)
+        mask = None if caches else (positions <= positions[:, None])[None, None]
+        rotation = sfdiff.rotary(positions[None] + (caches[0].length if caches else 0), self.config)
+        x = self.word_table(words)
+        for layer, cache in itertools.zip_longest(self.layers, caches or []):
+            x = layer(x, rotation, mask, cache)
+        return self.head(x, self.word_table.weight)
+
+    def forward(self, words: Tensor) -> tuple[Tensor, Tensor]:
+        loss = sfdiff.cross_entropy(self.logits(words[:, :-1]), words[:, 1:])
+        return loss, loss.detach()[None]
+
+    @torch.inference_mode()
+    def write(self, n: int, seed: int, temperature: float, length: int = 0) -> Iterator[Tensor]:
+        """Yield the (B,) next words after each pass: until all have ended, or exactly `length`."""
+        device = self.word_table.weight.device
+        rng = torch.Generator(device).manual_seed(seed)
+        caches = [Cache() for _ in self.layers]
+        word = torch.full((n,), BEGIN, device=device)
+        ended = word == END
+        banned = torch.zeros(len(self.vocabulary.words), device=device)
+        banned[[PAD, UNK, BEGIN] + [END] * bool(length)] = -torch.inf
+        for _ in range(length or data.MAX_WORDS):
+            word = sfdiff.pick(self.logits(word[:, None], caches)[:, 0] + banned, temperature, rng)
+            yield word
+            ended |= word == END
+            if not length and ended.all():
+                return
+
+    def tell(self, n: int, seed: int, temperature: float) -> list[str]:
+        stories = []
+        for start in range(0, n, sfdiff.BATCH):
+            words = self.write(min(sfdiff.BATCH, n - start), 1000 * seed + start, temperature)
+            for ids in torch.stack(list(words), 1).tolist():
+                story = [self.vocabulary.words[i] for i in itertools.takewhile(END.__ne__, ids)]
+                stories.append("".join(sfdiff.spell(story)))
+        return stories
+
+
+def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, path: Path) -> None:
+    """Train as train.py does, and keep the weights with the best validation loss."""
+    torch.manual_seed(0)
+    model = GPT(*SHAPES[name], corpus.tags)
+    trainer = train.Trainer(model, device, compiled=60 * minutes >= train.COMPILE_SECONDS)
+    valid = [sfdiff.pad(b) for b in itertools.islice(data.batch_order(corpus.valid, 16, 0), 12)]
+    seconds, checks, best = 0.0, 0, torch.inf
+    for step, stories in enumerate(data.batch_order(corpus.train, train.PRESETS["cpu"].batch, 0)):
+        started = time.perf_counter()
+        trainer.step(data.pad_words(stories), step, seconds / (60 * minutes))
+        seconds += (time.perf_counter() - started) * (step > 0)
+        if seconds >= 60 * minutes * (checks + 1) / 20:
+            checks += 1
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                loss = sum(model(batch.to(device))[0].item() for batch in valid) / len(valid)
+            data.log(f"{name}, step {step + 1}, {seconds / 60:.1f} minutes: validation {loss:.3f}")
+            if loss < best:
+                best = loss
+                about = {"minutes": minutes, "best_step": step + 1, "valid": loss}
+                saved = {"tags": corpus.tags, "weights": model.state_dict()} | about
+                train.save(saved, path.with_suffix(".best"))
+        if checks == 20:
+            path.with_suffix(".best").replace(path)
+            return
+
+
+def load(name: str, path: Path, device: torch.device) -> GPT:
+    saved = torch.load(path, map_location="cpu", weights_only=True)
+    model = GPT(*SHAPES[name], saved["tags"])
+    model.load_state_dict(saved["weights"])
+    return model.to(device).eval()
