@@ -106,7 +106,7 @@ class Trainer:
         tables = [p for name, p in named.items() if "table" in name]
         rest = [p for p in named.values() if all(p is not other for other in body + tables)]
         groups = [{"params": tables, "lr": 0.1}, {"params": rest, "lr": 0.004}]
-        adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0)
+        adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.01)
         self.optimizers = [Muon(body, 0.015, self.dtype), adam]
         self.peak_rates = [group["lr"] for o in self.optimizers for group in o.param_groups]
         self.forward = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
