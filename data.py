@@ -284,12 +284,16 @@ def write_corpus(paths: Sequence[Path], vocabulary: Vocabulary, folder: Path) ->
     (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
 
 
-def prepare(paths: Sequence[Path], keyword_tags: Sequence[str], tags: dict[str, str] | int) -> Corpus:
+def prepare(
+    paths: Sequence[Path], keyword_tags: Sequence[str], tags: dict[str, str] | int
+) -> Corpus:
     """Encode the files once. `tags` is the vocabulary to use, or the size of one to make."""
     key = hashlib.sha256(json.dumps([CACHE_VERSION, keyword_tags, tags]).encode())
     for path in paths:
         if not path.is_file():
-            raise ValueError(f"{path}: {'a folder, not a file' if path.is_dir() else 'no such file'}")
+            raise ValueError(
+                f"{path}: {'a folder, not a file' if path.is_dir() else 'no such file'}"
+            )
         key.update(f"{path.suffix} {path.stat().st_size}".encode())
         with path.open("rb") as file:
             while chunk := file.read(1 << 20):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn, TextIO
 
@@ -24,6 +25,20 @@ BOLD, DIM = "1;36", "2"
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}\n")  # one line, without the usage
+
+
+@contextlib.contextmanager
+def one_line_errors(memory_hint: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # as in `| head`
+        os._exit(0)
+    except torch.OutOfMemoryError:
+        sys.exit(f"error: out of memory; {memory_hint}")
+    except (ValueError, OSError) as error:
+        sys.exit(paint(f"error: {error}", "", sys.stderr))
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 def first_line(error: Exception) -> str:
@@ -48,7 +63,7 @@ def paint(text: str, style: str, stream: TextIO) -> str:
 
 
 def trace(stage: str, parts: list[tuple[str, float]]) -> None:
-    """One line for each pass: slots with their unsure words in brackets, or unfinished sentences."""
+    """One line for each pass: the slots, unsure ones in brackets, or the sentences so far."""
     if stage == "scaffolder":
         parts = [(word, sure) for word, sure in parts if word not in ("<begin>", "<end>")]
         shown = [(word, BOLD) if sure > 0.5 else (f"({word})", DIM) for word, sure in parts]
@@ -103,14 +118,9 @@ def sample(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for terminals that are not UTF-8
-    try:
+    with one_line_errors(memory_hint="lower -n"):
         sample(parse(argv))
-    except BrokenPipeError:  # as in `| head`
-        os._exit(0)
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":

@@ -118,7 +118,8 @@ class Vocabulary:
         self.words = RESERVED + fillers + keywords
         self.ids = {word: i for i, word in enumerate(self.words)}
         self.first_keyword = len(RESERVED) + len(fillers)
-        self.is_content = [tags.get(word) in (*CONTENT_TAGS, "name") for word in self.words]
+        content = (*CONTENT_TAGS, "name")
+        self.is_content = [tags.get(word) in content and word.isalpha() for word in self.words]
         self.is_keyword = [
             BEGIN <= i <= OPEN_QUOTE or i >= self.first_keyword for i in range(len(self.words))
         ]
@@ -134,7 +135,12 @@ class Vocabulary:
         """A known name for each unknown one, which lets it come back in the story."""
         taken = set(map(self.closest, words))
         known = (self.ids[word] for word, tag in self.tags.items() if tag == "name")
-        unknown = dict.fromkeys(w for w in words if w[0].isupper() and self.closest(w) == UNK)
+        unknown = dict.fromkeys(
+            word
+            for before, word in itertools.pairwise(words)
+            if word[0].isupper() and word not in self.ids
+            if self.closest(word) == UNK or re.fullmatch("[a-z]+", before)  # "named Pebble"
+        )
         return dict(zip(unknown, (i for i in known if i not in taken), strict=False))
 
 
@@ -304,7 +310,9 @@ def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -
     predecessors as well as clean ones. This is MultiBD's training, MultiTF.
     """
     blocks = slots // config.block
-    starts_group = torch.rand(stories, blocks, generator=rng) < torch.rand(stories, 1, generator=rng)
+    starts_group = torch.rand(stories, blocks, generator=rng) < torch.rand(
+        stories, 1, generator=rng
+    )
     first_block = (starts_group * torch.arange(blocks)).cummax(1).values  # (B, blocks)
     r = MAX_SIGNAL * torch.rand(stories, blocks, generator=rng)
     r = r.gather(1, (first_block * 2 * MAX_SIGNAL - r).argsort(1))  # sort within each group
@@ -408,7 +416,7 @@ class Scaffolder(nn.Module):
         return context, evidence, x[:, : -len(noisy)]
 
     def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
-        """The denoising loss, and a GPT's loss on the clean copy, which teaches the layers faster."""
+        """The denoising loss, and a GPT's loss on the clean copy, which speeds up learning."""
         u = F.embedding(scaffold, self.embeddings())  # (B, K, E)
         y = add_noise(u, noise.r, noise.epsilon)
         slots = torch.arange(scaffold.shape[1], device=y.device)
@@ -424,6 +432,7 @@ class Scaffolder(nn.Module):
         following = self.next_head(clean[:, :-1], self.word_table.weight) + self.log_prior
         return denoising, cross_entropy(following, scaffold[:, 1:])
 
+    @torch.inference_mode()
     def denoise(
         self,
         template: Template,
@@ -499,10 +508,10 @@ class Inputs(NamedTuple):
 def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inputs:
     """Lay out known text, (B, T), in the order in which the filler would have written it.
 
-        turn   -2       -1    0      1      2     3        A word sees every word whose turn
-               <begin>  One   day    ,      Lily  ran      is not later than its own. The prompt
-                              .      She    saw   a        here is "One day".
-                              .      It     was
+    turn   -2       -1    0      1      2     3        A word sees every word whose turn
+           <begin>  One   day    ,      Lily  ran      is not later than its own. The prompt
+                          .      She    saw   a        here is "One day".
+                          .      It     was
     """
     index = torch.arange(words.shape[1], device=words.device)
     is_end = (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
@@ -597,8 +606,13 @@ class Filler(nn.Module):
         logits = self(inputs, self.read(scaffold), filler_mask(inputs))
         return cross_entropy(logits[:, :-1], pattern[:, 1:])
 
+    @torch.inference_mode()
     def write(
-        self, prompt: list[int], scaffolds: list[list[int]], temperature: float, rng: torch.Generator
+        self,
+        prompt: list[int],
+        scaffolds: list[list[int]],
+        temperature: float,
+        rng: torch.Generator,
     ) -> Iterator[list[list[Sentence]]]:
         """Yield the sentences that follow the prompt in each story, after every pass."""
         device = self.word_table.weight.device

@@ -8,9 +8,9 @@ import itertools
 import json
 import math
 import os
+import re
 import shlex
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -30,10 +30,10 @@ from sfdiff import Config, SFDiff
 
 if TYPE_CHECKING or not __package__:
     import data
-    from sample import Parser, choose_device, first_line
+    from sample import Parser, choose_device, first_line, one_line_errors
 else:  # installed, this file is sfdiff.train
     from . import data
-    from .sample import Parser, choose_device, first_line
+    from .sample import Parser, choose_device, first_line, one_line_errors
 
 __all__ = ["main"]
 
@@ -50,7 +50,13 @@ PRESETS = {
     "cpu": Preset(Config(), 4096, 16, 10),
     "gpu": Preset(Config(width=384, heads=8, scaffolder_layers=6, filler_layers=4), 8192, 32, 45),
 }
-SETTINGS = ("preset", "keyword_tags", "loss", "seed")  # flags that a resumed run cannot change
+SETTINGS = (
+    "preset",
+    "keyword_tags",
+    "loss",
+    "seed",
+    "init",
+)  # flags that a resumed run cannot change
 REPORT_SECONDS = 120  # between validation, a sample and a checkpoint
 COMPILE_SECONDS = 300  # a shorter run would not win back the time that compiling takes
 
@@ -99,7 +105,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 class Trainer:
     """Optimises a module that maps a batch to (the loss, the losses to report)."""
 
-    def __init__(self, model: nn.Module, device: torch.device, compiled: bool):
+    def __init__(self, model: nn.Module, device: torch.device, compiled: bool, rate: float = 1):
         self.model, self.device, self.dtype = model.to(device), device, precision(device)
         named = dict(model.named_parameters())
         body = [p for name, p in named.items() if "layers" in name or "crosses" in name]
@@ -108,11 +114,13 @@ class Trainer:
         groups = [{"params": tables, "lr": 0.1}, {"params": rest, "lr": 0.004}]
         adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.01)
         self.optimizers = [Muon(body, 0.015, self.dtype), adam]
-        self.peak_rates = [group["lr"] for o in self.optimizers for group in o.param_groups]
-        self.forward = nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+        self.peak_rates = [rate * group["lr"] for o in self.optimizers for group in o.param_groups]
+        self.forward = (
+            nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+        )
         self.compiled = compiled
         for module in model.modules():
-            # Layers share their compiled code. The whole model compiles 7 times longer, for no gain.
+            # Layers share their compiled code. The whole model takes far longer, for no gain.
             if compiled and isinstance(module, sfdiff.Layer):
                 module.compile(dynamic=True)
 
@@ -172,17 +180,14 @@ def save(contents: dict[str, Any], path: Path) -> None:
         partial.replace(path)
     except (OSError, RuntimeError) as error:
         partial.unlink(missing_ok=True)
-        raise ValueError(f"could not write {path} (is the disk full?); the old one is kept") from error
+        raise ValueError(
+            f"could not write {path} (is the disk full?); the old one is kept"
+        ) from error
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    def positive(text: str) -> float:
-        if not 0 < float(text) < math.inf:
-            raise argparse.ArgumentTypeError("must be above 0")
-        return float(text)
-
     def tags(text: str) -> tuple[str, ...]:
-        chosen = set(text.lower().replace(",", " ").split())
+        chosen = set(re.findall(r"\w+", text.lower()))
         if not chosen or not chosen <= set(sfdiff.CONTENT_TAGS):
             raise argparse.ArgumentTypeError(f"choose among {','.join(sfdiff.CONTENT_TAGS)}")
         return tuple(tag for tag in sfdiff.CONTENT_TAGS if tag in chosen)
@@ -191,8 +196,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add, budget = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("--data", nargs="+", type=Path, metavar="FILE", help="default: download TinyStories")
     add("--out", type=Path, default=Path("out"), metavar="DIR", help="default: out")
-    budget("--minutes", type=positive, help="train this long in all")
-    budget("--steps", type=positive, help="train this many steps in all")
+    budget("--minutes", type=float, help="train this long in all")
+    budget("--steps", type=int, help="train this many steps in all")
     add("--resume", action="store_true", help="go on with the run in --out")
     add("--init", metavar="CKPT", help="fine-tune this checkpoint, or 'bundled'")
     add("--preset", choices=PRESETS, help="default: cpu or gpu, as the device is")
@@ -201,7 +206,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", help="default: cuda if there is one, else cpu")
     add("--no-compile", action="store_true", help="do not use torch.compile")
     add("--seed", type=int, help="default: 0")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if any(x is not None and not 0 < x < math.inf for x in (args.minutes, args.steps)):
+        parser.error("--minutes and --steps must be above 0")
+    return args
 
 
 def restore(args: argparse.Namespace) -> dict[str, Any]:
@@ -230,7 +238,10 @@ def build(args: argparse.Namespace, saved: dict[str, Any]) -> tuple[SFDiff, data
         source = None if args.init == "bundled" else args.init
         model = sfdiff.load(args.out / "resume.pt" if saved else source).train()
         config = model.config
-        if args.keyword_tags not in (None, config.keyword_tags) or args.loss not in (None, config.loss):
+        if args.keyword_tags not in (None, config.keyword_tags) or args.loss not in (
+            None,
+            config.loss,
+        ):
             raise ValueError("--init keeps the checkpoint's own --keyword-tags and --loss")
         corpus = data.prepare(args.data, config.keyword_tags, model.vocabulary.tags)
         if saved and corpus.fingerprint != saved["fingerprint"]:
@@ -252,7 +263,9 @@ def train(args: argparse.Namespace) -> None:
         if device.type == "cuda":
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2)
+        )
 
     saved = restore(args) if args.resume else {}
     if not saved and any(args.out.glob("*.pt")):
@@ -269,15 +282,18 @@ def train(args: argparse.Namespace) -> None:
 
     step, seconds = saved.get("step", 0), saved.get("seconds", 0.0)
     seconds_left = 60 * args.minutes - seconds if args.minutes else args.steps  # a step a second
-    trainer = Trainer(model, device, not args.no_compile and seconds_left >= COMPILE_SECONDS)
+    compiled = not args.no_compile and seconds_left >= COMPILE_SECONDS
+    trainer = Trainer(model, device, compiled, rate=0.2 if args.init else 1)
     for optimizer, state in zip(trainer.optimizers, saved.get("optimizers", []), strict=False):
         optimizer.load_state_dict(state)
     if rank == 0:
         args.out.mkdir(parents=True, exist_ok=True)
         size = sum(p.numel() for p in model.parameters()) / 1e6
         mode = "compiled (the first step is slow)" if trainer.compiled else "eager"
-        data.log(f"{corpus}\npreset {args.preset}, {size:.1f}M parameters, on {device}, "
-                 f"{trainer.dtype}, {mode}")
+        data.log(
+            f"{corpus}\npreset {args.preset}, {size:.1f}M parameters, on {device}, "
+            f"{trainer.dtype}, {mode}"
+        )
 
     def report(losses: list[float]) -> None:
         """Validate, save, and tell a story."""
@@ -300,7 +316,7 @@ def train(args: argparse.Namespace) -> None:
     def status() -> list[float]:
         """(Share of the budget used, was Ctrl-C pressed?), agreed among all processes."""
         used = step / args.steps if args.steps else seconds / (60 * args.minutes)
-        both = torch.tensor([used, interrupted.is_set()], dtype=torch.float64, device=device)
+        both = torch.tensor([used, interrupted.is_set()], device=device)
         if processes > 1:
             dist.all_reduce(both, dist.ReduceOp.MAX)
         return both.tolist()
@@ -316,13 +332,17 @@ def train(args: argparse.Namespace) -> None:
         while progress < 1 and not stop:
             started = time.perf_counter()
             stories = next(batches)[rank::processes]
-            batch = data.make_batch(stories, model.vocabulary, model.config, [args.seed, step, rank])
+            batch = data.make_batch(
+                stories, model.vocabulary, model.config, [args.seed, step, rank]
+            )
             recent.append(trainer.step(batch, step, progress))
             if step > first_step:  # the first step is mostly compiling
                 seconds += time.perf_counter() - started
             step += 1
             progress, stop = status()
-            bar.set_postfix(step=step, scaffolder=recent[-1][0], filler=recent[-1][1], refresh=False)
+            bar.set_postfix(
+                step=step, scaffolder=recent[-1][0], filler=recent[-1][1], refresh=False
+            )
             bar.update(min(progress, 1) - bar.n)
             if progress >= 1 or stop or seconds - last_report >= REPORT_SECONDS:
                 if rank == 0:
@@ -339,17 +359,10 @@ def train(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     torch.set_flush_denormal(True)  # tiny attention weights would otherwise slow a CPU down
-    try:
+    with one_line_errors(memory_hint="choose a smaller --preset"):
         train(parse(argv))
-    except torch.OutOfMemoryError:
-        sys.exit("error: out of memory; choose a smaller --preset")
-    except (ValueError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ def generator(model: SFDiff, seed: int) -> torch.Generator:
     return torch.Generator(model.scaffolder.log_prior.device).manual_seed(seed)
 
 
-@torch.inference_mode()
 def plan(
     model: SFDiff,
     request: Request,
@@ -31,12 +30,13 @@ def plan(
         size = min(BATCH, n - start)
         parts = (part.to(rng.device).expand(size, *part.shape[1:]) for part in request.template)
         banned = request.banned.to(rng.device)
-        passes = list(model.scaffolder.denoise(Template(*parts), banned, steps, lag, rng, **options))
+        passes = list(
+            model.scaffolder.denoise(Template(*parts), banned, steps, lag, rng, **options)
+        )
         scaffolds += [request.finish(row) for row in passes[-1][0].tolist()]
     return scaffolds, len(passes)
 
 
-@torch.inference_mode()
 def fill(
     model: SFDiff, scaffolds: Sequence[list[int]], temperature: float = sfdiff.TEMPERATURE
 ) -> list[str]:

@@ -1,0 +1,133 @@
+"""The noise, the mask and the sampler do what their comments say."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import toy
+from torch.testing import assert_close
+
+import data
+import sfdiff
+from sfdiff import END, PAD, Request, Template
+
+
+def rng(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+def nothing_given(slots):
+    return Template(*(torch.zeros(1, *shape).long() for shape in [(slots,), (slots, 4), (10,)]))
+
+
+def context(model, scaffold, y, group_start, template=None):
+    slots = torch.arange(y.shape[1])
+    template = template or nothing_given(len(slots))
+    return model.scaffolder(scaffold, y, torch.ones(y.shape[:2]), slots, group_start, template)[0]
+
+
+def test_forward_process_has_the_stated_mean_and_variance():
+    u = F.normalize(torch.randn(32, generator=rng()), dim=0)
+    noise = sfdiff.draw_noise(5000, 4, toy.config(), rng())
+    y = sfdiff.add_noise(u, torch.full((5000, 4), 2.0), noise.epsilon).flatten(0, 1)
+    assert_close(y.mean(0), 4 * u, atol=0.06, rtol=0)
+    assert_close(y.var(0), torch.full((32,), 4.0), atol=0.2, rtol=0)
+
+
+def test_evidence_is_bayes_rule(model):
+    u, r = model.scaffolder.embeddings(), torch.full((1, 4), 1.5)
+    y = sfdiff.add_noise(u[None, 20:24], r, torch.randn(1, 4, 32, generator=rng()))
+    nothing = torch.zeros(1, 0).long()
+    _, evidence, _ = model.scaffolder(nothing, y, r, torch.arange(4), 0 * r, nothing_given(4))
+    likelihood = torch.distributions.Normal(1.5**2 * u, 1.5).log_prob(y[0, :, None]).sum(-1)
+    assert_close(evidence[0].softmax(-1), likelihood.softmax(-1), atol=1e-4, rtol=0)
+
+
+def test_training_shows_clean_and_noisy_predecessors():
+    noise = sfdiff.draw_noise(2000, 16, toy.config(), rng())
+    assert set(noise.group_start[:, -1].tolist()) == {0, 4, 8, 12}
+    one_group = noise.r[noise.group_start[:, -1] == 0].unflatten(1, (4, 4)).mean((0, 2))
+    assert (one_group.diff() < -0.5).all()
+
+
+def test_no_noisy_slot_sees_its_answer_or_a_later_block(model):
+    scaffold = torch.randint(12, 30, (1, 12), generator=rng())
+    y = torch.randn(1, 12, 32, generator=rng())
+    group_start = torch.tensor([[0] * 4 + [4] * 8])
+    before = context(model, scaffold, y, group_start)
+    for slot in range(12):
+        this = torch.arange(12) == slot
+        changed = (context(model, scaffold + this, y, group_start) != before).any(-1)[0]
+        assert changed.tolist() == (slot < group_start[0]).tolist()
+        changed = (context(model, scaffold, y + this[:, None], group_start) != before).any(-1)[0]
+        may_see = (group_start[0] <= slot) & (torch.arange(12) // 4 >= slot // 4)
+        assert changed.tolist() == may_see.tolist()
+
+
+def test_the_clean_copy_is_causal_and_blind_to_noise(model):
+    scaffold, r, slots = torch.arange(12, 20)[None], torch.ones(1, 8), torch.arange(8)
+    first, second = (
+        model.scaffolder(words, torch.randn(1, 8, 32), r, slots, 0 * r, nothing_given(8))[2]
+        for words in (scaffold, scaffold + (slots == 5))
+    )
+    assert (first != second).any(-1)[0].tolist() == [False] * 5 + [True] * 3
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        [("Lily found", [], ""), ("Tom found", [], "")],
+        [("Lily found", [], ""), ("Lily lost", [], "")],
+        [("", [], "The _ was"), ("", [], "A _ was")],
+        [("", ["dog"], ""), ("", ["cat"], "")],
+    ],
+)
+def test_the_first_pass_reads_prompt_pattern_and_keywords(model, pair):
+    requests = [Request(model, *given) for given in pair]
+    first, second = (
+        next(model.scaffolder.denoise(r.template, r.banned, 4, 2, rng()))[1] for r in requests
+    )
+    assert not torch.allclose(first, second)
+
+
+@pytest.mark.parametrize("lag", [0, 1, 3, 4])
+def test_cached_equals_uncached_and_passes_follow_the_lag(model, lag):
+    request = Request(model, "Lily found a dog. Tom saw the", [], "_ " * 15)  # 1 + 5 blocks
+    cached, uncached = (
+        [
+            (words.clone(), confidence.clone())
+            for words, confidence in model.scaffolder.denoise(
+                request.template, request.banned, 4, lag, rng(), use_cache=use_cache
+            )
+        ]
+        for use_cache in (True, False)
+    )
+    assert_close(cached, uncached, atol=1e-4, rtol=0)
+    assert len(cached) == 4 + lag * (5 - 1)
+
+
+def test_finished_slots_are_computed_once(model):
+    rows = []
+    model.scaffolder.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1]))
+    request = Request(model, "", [], "_ " * 12)
+    list(model.scaffolder.denoise(request.template, request.banned, 2, 2, rng()))
+    assert rows == [4, 4, 8, 4, 8, 4, 8, 4]
+
+
+def test_no_loss_past_the_last_block(model):
+    batch = toy.batch(model, ["Lily saw a dog.", toy.stories(1)[0]])
+    length = int((batch.scaffold[0] != PAD).sum())
+    assert length == 8 and batch.scaffold[0, length - 1] == END
+    before = model(batch)[0]
+    batch.noise.epsilon[0, length:] += 3
+    assert_close(model(batch)[0], before)
+
+
+@pytest.mark.parametrize("loss", ["ce", "eps"])
+def test_a_batch_without_targets_is_harmless(loss):
+    model = toy.random_model(loss=loss)
+    batch = data.make_batch([[sfdiff.BEGIN, END]], model.vocabulary, model.config, [0])
+    batch.template.pinned.copy_(batch.scaffold)
+    total, (denoising, _) = model(batch)
+    total.backward()
+    assert denoising == 0
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
