@@ -694,7 +694,8 @@ class Request:
         self.ids = ids[: len(self.words)]
         self.typed: dict[int, str] = {}  # slot -> the word as it was given
         self.blanks: list[int] = []  # the slots of the pattern's blanks
-        pinned, is_slot = [], [vocabulary.is_keyword[i] for i in ids]
+        pinned: list[int] = []
+        is_slot = [vocabulary.is_keyword[i] for i in ids]
         for i, word in enumerate(words):
             if word == "_" and i >= len(self.words):
                 self.blanks.append(len(pinned))

@@ -94,7 +94,7 @@ def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, pa
             return
 
 
-def load(name: str, path: Path, device: torch.device) -> GPT:
+def load(name: str, path: Path | str, device: torch.device | str) -> GPT:
     saved = torch.load(path, map_location="cpu", weights_only=True)
     model = GPT(*SHAPES[name], saved["tags"])
     model.load_state_dict(saved["weights"])

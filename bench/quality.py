@@ -30,7 +30,7 @@ def diversity(stories: Sequence[str]) -> dict[str, float]:
         pairs = [pair for words in openings[start : start + SET_SIZE] for pair in pairwise(words)]
         shares.append(len(set(pairs)) / len(pairs))
     within = statistics.mean(len(set(words)) / len(words) for words in openings)
-    return {"within": within, "across": statistics.mean(shares)}
+    return {"Within": round(within, 2), "Across": round(statistics.mean(shares), 3)}
 
 
 def runs_of(story: str) -> Iterator[tuple[str, ...]]:
@@ -63,13 +63,12 @@ class Judge:
         return F.cross_entropy(logits, ids[0, 1:], reduction="none").tolist()
 
     def score(self, stories: Sequence[str], whole: bool = False) -> dict[str, float]:
-        """Perplexity over all the tokens together, its relative standard error, and diversity."""
+        """Perplexity over all the openings together, its standard error, and diversity."""
         losses = [self.losses(story, None if whole else OPENING_TOKENS) for story in stories]
         openings = [story[: OPENING_TOKENS - 1] for story in losses if story]
-        row = {
-            "perplexity": math.exp(statistics.fmean(x for story in openings for x in story)),
-            "error": statistics.stdev(map(statistics.fmean, openings)) / len(openings) ** 0.5,
-        }
+        opening = math.exp(statistics.fmean(x for story in openings for x in story))
+        error = opening * statistics.stdev(map(statistics.fmean, openings)) / len(openings) ** 0.5
+        row = {"Perplexity": round(opening, 1), "±": round(error, 1)}
         if whole:
-            row["whole"] = math.exp(statistics.fmean(x for story in losses for x in story))
+            row["Whole story"] = round(math.exp(statistics.fmean(sum(losses, []))), 1)
         return row | diversity(stories)

@@ -10,6 +10,8 @@ import torch
 import sfdiff
 from sfdiff import BATCH, Request, SFDiff, Template
 
+SCHEDULES = [(steps, lag) for steps in (4, 8, 16, 32) for lag in (0, 1, steps // 2, steps)]
+
 
 def generator(model: SFDiff, seed: int) -> torch.Generator:
     return torch.Generator(model.scaffolder.log_prior.device).manual_seed(seed)

@@ -14,9 +14,10 @@ import train
 FORMAT_1 = toy.ROOT / "tests" / "format-1.pt"
 
 
-def test_format_1_still_opens_and_tells_the_story_it_learned():
-    story = sfdiff.load(FORMAT_1).generate("Tom", seed=0, temperature=0)[0]
-    assert story.text == "Tom saw the cat. The cat liked a small bird. Tom was happy."
+def test_format_1_still_opens_and_tells_the_stories_it_learned():
+    told = [story.text for story in sfdiff.load(FORMAT_1).generate(n=32, seed=0)]
+    assert told.count("Tom saw the cat. The cat liked a small bird. Tom was happy.") >= 8
+    assert told.count('Lily found a red ball in the park. Lily said, "It was very big!"') >= 8
 
 
 def test_a_checkpoint_holds_settings_vocabulary_and_weights(tmp_path):

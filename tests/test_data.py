@@ -110,7 +110,7 @@ def test_copies_of_a_validation_story_are_never_trained_on(tmp_path):
 
 def test_the_cache_is_used_only_for_the_same_text_and_settings(text_file, monkeypatch):
     first = prepare(text_file)
-    others = [data.prepare([text_file], *rest) for rest in [(("verb",), 100), (("noun",), 20)]]
+    others = [data.prepare([text_file], *rest) for rest in [(("verb",), 100), (("noun",), 35)]]
     write(text_file, CLEAN.replace("dog", "cat"))  # the same size
     assert len({corpus.fingerprint for corpus in [first, *others, prepare(text_file)]}) == 4
     monkeypatch.setattr(data, "read_stories", lambda _: pytest.fail("read again"))

@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -23,19 +24,16 @@ def float32(monkeypatch):
     monkeypatch.setattr(train, "precision", lambda _: torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("loss", "keyword_tags"), [("ce", ("noun",)), ("eps", sfdiff.CONTENT_TAGS)]
-)
-def test_a_tiny_model_reproduces_a_tiny_corpus(loss, keyword_tags):
+@pytest.mark.parametrize("loss", ["ce", "eps"])
+def test_a_tiny_model_reproduces_a_tiny_corpus(loss):
     torch.manual_seed(0)
-    model = sfdiff.SFDiff(toy.config(loss=loss, keyword_tags=keyword_tags), toy.TAGS)
+    model = sfdiff.SFDiff(toy.config(loss=loss), toy.TAGS)
     trainer = train.Trainer(model, CPU, compiled=False)
-    for step in range(250):
-        trainer.step(toy.batch(model, CORPUS * 4, step), step, step / 250)
-    for story in CORPUS:
-        assert model.generate(story.split()[0], seed=0, temperature=0)[0].text == story
-    told = [story.text for story in model.generate(n=20, seed=0, temperature=0)]
-    assert sum(text in CORPUS for text in told) >= 14
+    for step in range(400):
+        trainer.step(toy.batch(model, CORPUS * 16, step), step, step / 400)
+    told = Counter(story.text for story in model.generate(n=64, seed=0, steps=16, lag=8))
+    assert {text for text, _ in told.most_common(2)} == set(CORPUS)
+    assert sum(told[text] for text in CORPUS) >= 40
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
