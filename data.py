@@ -14,9 +14,9 @@ import tempfile
 import urllib.request
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -341,42 +341,55 @@ def pad_words(rows: Sequence[Sequence[int]]) -> torch.Tensor:
     return sfdiff.pad(rows, longest + -longest % 16)
 
 
-def make_batch(
-    stories: Iterable[list[int]], vocabulary: Vocabulary, config: Config, seed: Sequence[int]
-) -> Batch:
-    """Split each story, and pretend that a user gave some of it: a prompt, pattern or keywords."""
-    rng = np.random.default_rng(seed)
-    is_keyword, is_content = np.array(vocabulary.is_keyword), np.array(vocabulary.is_content)
-    is_content[UNK] = True  # so that a user can ask for a word that the model has never seen
-    rows = []
-    for story in stories:
-        ids, index = np.array(story), np.arange(len(story))
-        prompt = 1 + int((len(ids) - 1) * rng.random() ** 4) if rng.random() < 0.5 else 1
-        shown, is_slot, is_pinned = prompt, is_keyword[ids], index < prompt
-        content = np.flatnonzero(is_content[ids] & ~is_pinned)
-        wanted, request = content[:0], rng.random()
-        if request < 0.25:  # a pattern, whose blanks may be content words of any class
-            shown = min(len(ids) - 1, prompt + int(rng.integers(5, 100)))
-            is_slot[content[(content < shown) & (rng.random(len(content)) < rng.random())]] = True
-            is_typed = ~is_content[ids] | (rng.random(len(ids)) < rng.uniform(-0.5, 0.5))
-            is_pinned |= (index < shown) & is_typed
-        elif request < 0.45:  # keywords, also of any class
-            wanted = rng.permutation(content)[: rng.integers(1, 7)]
-            is_slot[wanted] = is_pinned[wanted] = True
-        scaffold, pattern = sfdiff.split(story, is_slot.tolist())
-        scaffold += [END] * (-len(scaffold) % config.block)
-        pinned = np.where(is_pinned, ids, PAD)[is_slot].tolist()
-        rows.append((story, scaffold, pattern, pinned, ids[wanted].tolist(), prompt, shown))
+class Given(NamedTuple):
+    """The part of a training story that we pretend a user gave. The arrays are over its words."""
 
-    words, scaffolds, patterns, pins, wants, prompts, showns = zip(*rows, strict=True)
-    scaffold_ids, pattern_ids = sfdiff.pad(scaffolds), pad_words(patterns)
+    prompt_length: int
+    pattern_length: int  # with the prompt, whose pattern is known too
+    is_slot: np.ndarray
+    is_pinned: np.ndarray
+    wanted: list[int]
+
+
+def pretend(ids: np.ndarray, vocabulary: Vocabulary, rng: np.random.Generator) -> Given:
+    """Half of all stories get a prompt, most often short. Some get a pattern or wanted keywords."""
+    index, has_prompt, kind = np.arange(len(ids)), rng.random() < 0.5, rng.random()
+    prompt_length = pattern_length = 1 + has_prompt * int((len(ids) - 1) * rng.random() ** 4)
+    is_slot, is_pinned = np.array([vocabulary.is_keyword[i] for i in ids]), index < prompt_length
+    # A user may ask for a content word of any class, or an unknown one, so any may take a slot.
+    is_content = np.array([vocabulary.is_content[i] for i in ids]) | (ids == UNK)
+    wanted = index[:0]
+    if kind < 0.25:
+        pattern_length = min(len(ids) - 1, prompt_length + int(rng.integers(5, 100)))
+        in_pattern = ~is_pinned & (index < pattern_length)
+        slot_share, typed_share = rng.random(), max(0, rng.uniform(-0.5, 0.5))
+        is_slot |= in_pattern & is_content & (rng.random(len(ids)) < slot_share)
+        is_pinned |= in_pattern & (~is_content | (rng.random(len(ids)) < typed_share))
+    elif kind < 0.45:
+        wanted = rng.permutation(index[is_content & ~is_pinned])[: rng.integers(1, 7)]
+        is_slot[wanted] = is_pinned[wanted] = True
+    return Given(prompt_length, pattern_length, is_slot, is_pinned, ids[wanted].tolist())
+
+
+def make_batch(
+    stories: Sequence[list[int]], vocabulary: Vocabulary, config: Config, seed: Sequence[int]
+) -> Batch:
+    rng, rows = np.random.default_rng(seed), []
+    for story in stories:
+        given = pretend(np.array(story), vocabulary, rng)
+        scaffold, pattern = sfdiff.split(story, given.is_slot.tolist())
+        scaffold += [END] * (-len(scaffold) % config.block)
+        pinned = np.where(given.is_pinned, story, PAD)[given.is_slot].tolist()
+        shown = pattern[: given.pattern_length]
+        rows.append((scaffold, pattern, pinned, shown, given.wanted, given.prompt_length))
+
+    scaffolds, patterns, pins, shown_patterns, wanted, prompt_lengths = zip(*rows, strict=True)
+    scaffold_ids, pattern_ids = sfdiff.pad(scaffolds), pad_words(patterns)  # (B, K), (B, T)
     slots = scaffold_ids.shape[1]
-    gaps = [sfdiff.gaps_of(p[:shown], slots) for p, shown in zip(patterns, showns, strict=True)]
-    template = sfdiff.Template(
-        sfdiff.pad(pins, slots), torch.stack(gaps), sfdiff.pad(wants, sfdiff.MAX_KEYWORDS)
-    )
+    gaps = torch.stack([sfdiff.gaps_of(pattern, slots) for pattern in shown_patterns])
+    template = sfdiff.Template(sfdiff.pad(pins, slots), gaps, sfdiff.pad(wanted, sfdiff.MAX_WANTED))
     generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
     noise = sfdiff.draw_noise(len(rows), slots, config, generator)
     is_blank = pattern_ids == sfdiff.BLANK
-    inputs = sfdiff.filler_inputs(pad_words(words), is_blank, torch.tensor(prompts))
+    inputs = sfdiff.filler_inputs(pad_words(stories), is_blank, torch.tensor(prompt_lengths))
     return Batch(scaffold_ids, pattern_ids, template, noise, inputs)

@@ -9,11 +9,12 @@
               +------------+     `----------------> +--------+
               diffusion: many slots in a pass       a GPT: a word of every sentence in a pass
 
-A *slot* is a place in the scaffold, a *block* is a run of slots, and a *pass* is one call of a
-network. Punctuation marks count as words. Sections and equations are those of the paper: Hilal
-Limo, "Scaffold-and-Fill Diffusion" (2025). MultiBD is Multi-Block Diffusion, arXiv 2606.29215.
+A *word* is a token, punctuation included. A *keyword* is any word that goes in the scaffold, where
+its place is a *slot*. A *block* is a run of slots, and a *pass* is one call of a network.
+Sections and equations are those of Hilal Limo's "Scaffold-and-Fill Diffusion" (2025).
 
-Shapes: B stories, K slots, T words, V vocabulary, D network width, H heads, E diffusion width.
+Shapes: B stories, K slots (C clean, N noisy), T words, V vocabulary, D network width, H heads,
+E width of a diffused vector.
 """
 
 from __future__ import annotations
@@ -38,35 +39,27 @@ __all__ = ["SFDiff", "Story", "load"]
 @dataclass(frozen=True)
 class Config:
     width: int = 192  # D
-    heads: int = 4  # H
+    heads: int = 4  # H, a multiple of 4
     scaffolder_layers: int = 4
     filler_layers: int = 3
     diffusion_width: int = 32  # E
     block: int = 16  # slots in a block
     keyword_tags: tuple[str, ...] = ("noun",)  # the paper has noun, verb, adj and adv
-    loss: str = "ce"  # "eps" is the paper's Eq. 1
+    loss: str = "ce"  # cross-entropy; "eps" is the paper's Eq. 1
 
 
 STEPS, LAG, TEMPERATURE = 8, 2, 0.7  # the sampler's defaults
-SHARPNESS = 1.5  # when sampling, the weight of the scaffolder's opinion against the noise
-MAX_SIGNAL = 5.0  # the signal level r at which diffusion stops
 MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
-MIN_SLOTS, TYPICAL_SLOTS = 8, 72  # the least that follows what was given, and a usual scaffold
-MAX_GIVEN, MAX_KEYWORDS, MAX_STORIES, MAX_STEPS = 200, 10, 256, 256  # limits on a request
-BATCH = 32  # stories that are told at once
-FORMAT = 1  # of checkpoints
-BUNDLED = Path(__file__).parent / "checkpoints" / "tinystories.pt"
 
 # ------------------------------------------------------------------------------------------------
 # Words: text <-> words <-> ids <-> scaffold and pattern (§3.1)
 
 RESERVED = ["<pad>", "<unk>", "<space>", "<begin>", "<end>", "<break>", *".!?”“", "<blank>"]
 PAD, UNK, SPACE, BEGIN, END, BREAK, PERIOD, _, _, CLOSE_QUOTE, OPEN_QUOTE, BLANK = range(12)
-SENTENCE_ENDS = range(BEGIN, CLOSE_QUOTE + 1)
+SENTENCE_ENDS = range(BEGIN, CLOSE_QUOTE + 1)  # <begin> to ”: a new sentence follows each
 CONTENT_TAGS = ("noun", "verb", "adj", "adv")
 
 WORD = re.compile(r"( ?)('s\b|\w+(?:(?:-|'(?!s\b))\w+)*|\S)")
-BLANKS = re.compile(r"_+")
 NO_SPACE_BEFORE = {*".,!?;:)”", "'s"}
 NO_SPACE_AFTER = {*"(“", "<begin>"}
 
@@ -129,7 +122,8 @@ class Vocabulary:
 
     def closest(self, word: str) -> int:
         """A user's word as an id, in whichever letter case the model knows it."""
-        return next(filter(None, map(self.ids.get, (word, word.lower(), word.title()))), UNK)
+        known = [self.ids[form] for form in (word, word.lower(), word.title()) if form in self.ids]
+        return known[0] if known else UNK
 
     def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
         """A known name for each unknown one, which lets it come back in the story."""
@@ -163,7 +157,7 @@ def pad(rows: Sequence[Sequence[int]], length: int = 0) -> Tensor:
 
 
 # ------------------------------------------------------------------------------------------------
-# Layers: a GPT's, with rotary positions and optional cross-attention
+# Layers: a GPT's, with rotary positions. If you know nanoGPT, skip to the scaffolder.
 
 
 def norm(x: Tensor) -> Tensor:
@@ -270,67 +264,59 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # ------------------------------------------------------------------------------------------------
 # The scaffolder (§3.2): Gaussian diffusion over keyword embeddings
 #
-# Each word has a learned unit vector u. A noisy slot is a point y that holds u at signal level r:
+# Diffusion learns to guess a word from a noisy hint. It generates by guessing, adding the guess to
+# the hint, and guessing again, in all slots at once. The neighbours' hints make the guesses agree.
+#
+# Each word has a learned unit vector u, its embedding. A noisy slot holds u at signal level r:
 #
 #     y = r²·u + r·ε,  ε ~ N(0, I)         r = 0 says nothing; r = 5 all but names the word
 #
-# Up to scale this is the paper's √ᾱ·E + √(1-ᾱ)·ε. We use this scale because Bayes' rule is then
-# one line: log p(word | y) = log p(word) + y·u + constant. The network adds what y cannot know,
-# which is how well each word suits the other slots.
+# Think of y as the sum of r² noisy looks at u, each of them u + ε. Bayes' rule is then one line:
+# log p(word | y) = log p(word) + y·u + constant. We call that the *evidence*. The network adds the
+# *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
+MAX_SIGNAL = 5.0
+SHARPNESS = 1.5  # when sampling, context counts this many times: likelier words, less variety
 GAP = 4  # a slot is shown this many words of the pattern before it
 
 
-class Template(NamedTuple):
-    """What is given: the paper's prompt C and pattern P. PAD means "not given" throughout."""
-
-    pinned: Tensor  # (B, K) keywords that are fixed in their slots
-    gaps: Tensor  # (B, K, GAP) the pattern just before each slot
-    wanted: Tensor  # (B, MAX_KEYWORDS) pinned keywords, announced to the blocks before theirs
-
-
-def gaps_of(pattern: Sequence[int], slots: int) -> Tensor:
-    """(slots, GAP), from the given start of a pattern. The slot after it sees how it ends."""
-    padded = [PAD] * GAP + [*pattern, PAD]
-    gaps = [padded[i : i + GAP] for i, word in enumerate(pattern) if word == BLANK]
-    gaps += [padded[-GAP:]] + [[PAD] * GAP] * slots
-    return torch.tensor(gaps[:slots])
+def add_noise(u: Tensor, r: Tensor, epsilon: Tensor) -> Tensor:
+    """From a clean vector to a noisy one, which the literature calls the forward process."""
+    return r[..., None] ** 2 * u + r[..., None] * epsilon  # (B, K, E)
 
 
 class Noise(NamedTuple):
-    r: Tensor  # (B, K) signal level
+    r: Tensor  # (B, K)
     epsilon: Tensor  # (B, K, E)
-    group_start: Tensor  # (B, K) first slot of the slot's group
+    group_start: Tensor  # (B, K) the first slot of the slot's group
 
 
 def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -> Noise:
-    """Training noise. Blocks form groups, each like the blocks that one sampling pass denoises.
+    """Noise for training, which has to look like what sampling will meet.
 
-    Within a group the signal falls from block to block, so a block learns to read noisy
-    predecessors as well as clean ones. This is MultiBD's training, MultiTF.
+    Sampling works on a *group* of consecutive blocks, of which the earlier are nearer to done.
+    So we cut each scaffold into random groups, and let r fall within each:
+
+        starts a group   yes  no   no   yes  no
+        first block      0    0    0    3    3
+        r                4.1  2.0  0.3  3.5  1.2
     """
-    blocks = slots // config.block
-    starts_group = torch.rand(stories, blocks, generator=rng) < torch.rand(
-        stories, 1, generator=rng
-    )
-    first_block = (starts_group * torch.arange(blocks)).cummax(1).values  # (B, blocks)
-    r = MAX_SIGNAL * torch.rand(stories, blocks, generator=rng)
-    r = r.gather(1, (first_block * 2 * MAX_SIGNAL - r).argsort(1))  # sort within each group
+    shape = stories, slots // config.block  # (B, blocks)
+    starts_group = torch.rand(shape, generator=rng) < torch.rand(stories, 1, generator=rng)
+    first_block = (starts_group * torch.arange(shape[1])).cummax(1).values
+    r = MAX_SIGNAL * torch.rand(shape, generator=rng)
+    r = r.gather(1, (first_block * 2 * MAX_SIGNAL - r).argsort(1))  # by group, then by falling r
     r = r.repeat_interleave(config.block, 1)  # (B, K)
-    r = (r + 0.3 * torch.randn(stories, slots, generator=rng)).clamp(min=0)
+    r = (r + 0.3 * torch.randn(r.shape, generator=rng)).clamp(min=0)  # some neighbours are clearer
     epsilon = torch.randn(stories, slots, config.diffusion_width, generator=rng)
     return Noise(r, epsilon, config.block * first_block.repeat_interleave(config.block, 1))
 
 
-def add_noise(u: Tensor, r: Tensor, epsilon: Tensor) -> Tensor:
-    """The forward process."""
-    return r[..., None] ** 2 * u + r[..., None] * epsilon  # (B, K, E)
-
-
 def scaffolder_mask(clean: Tensor, noisy: Tensor, group_start: Tensor, config: Config) -> Tensor:
-    """Who sees whom, given the slot numbers of a clean and a noisy copy laid side by side.
+    """What is added to attention scores. `clean` and `noisy` are the slot numbers of two copies.
 
-    With three blocks of two slots, in the groups (a) and (b c), row sees column:
+    A group needs the slots before it clean, and its own noisy. With both copies side by side, one
+    pass trains every group. For blocks a, b, c of two slots, in groups (a) (b c), row sees column:
 
                  clean        noisy
                  a a b b c c  a a b b c c
@@ -339,21 +325,40 @@ def scaffolder_mask(clean: Tensor, noisy: Tensor, group_start: Tensor, config: C
               b  x x x . . .  . . . . . .
               :
         noisy a  . . . . . .  x x . . . .    A noisy slot sees the clean copy before its group,
-              b  x x . . . .  . . x x . .    and the noisy blocks of its group up to its own.
-              c  x x . . . .  . . x x x x    It never sees its own answer.
+              a  . . . . . .  x x . . . .    and the noisy blocks of its group up to its own.
+              b  x x . . . .  . . x x . .    It never sees its own answer.
+              b  x x . . . .  . . x x . .
+              c  x x . . . .  . . x x x x
+              c  x x . . . .  . . x x x x
     """
     stories, start = len(group_start), group_start[:, :, None]
     clean_rows = F.pad(clean <= clean[:, None], (0, len(noisy))).expand(stories, -1, -1)
     not_later = noisy // config.block <= noisy[:, None] // config.block
     noisy_rows = torch.cat([clean < start, (noisy >= start) & not_later], 2)
-    visible = torch.cat([clean_rows, noisy_rows], 1)  # (B, slots, slots)
+    visible = torch.cat([clean_rows, noisy_rows], 1)  # (B, C + N, C + N)
 
-    # Heads prefer the previous slot, near slots or nothing, which speeds up learning.
+    # A bias that speeds up learning: three heads in four favour the previous or nearby slots.
     slots = torch.cat([clean, noisy])
     d = (slots[:, None] - slots).float()
     penalty = torch.stack([(d - 1).abs(), 0.3 * d.abs(), 0.05 * d.abs(), 0 * d])
     penalty = penalty.repeat(config.heads // 4, 1, 1)
-    return torch.where(visible[:, None], -penalty, -math.inf)  # (B, H, slots, slots)
+    return torch.where(visible[:, None], -penalty, -math.inf)  # (B, H, C + N, C + N)
+
+
+class Template(NamedTuple):
+    """What a user gave, as the scaffolder reads it. PAD means "not given" throughout."""
+
+    pinned: Tensor  # (B, K) keywords that are fixed in their slots
+    gaps: Tensor  # (B, K, GAP) the pattern just before each slot
+    wanted: Tensor  # (B, MAX_WANTED) keywords pinned further on, which early blocks cannot see
+
+
+def gaps_of(pattern: Sequence[int], slots: int) -> Tensor:
+    """(K, GAP), from the given start of a pattern. The slot after it sees how it ends."""
+    padded = [PAD] * GAP + [*pattern, PAD]
+    gaps = [padded[i : i + GAP] for i, word in enumerate(pattern) if word == BLANK]
+    gaps += [padded[-GAP:]] + [[PAD] * GAP] * slots
+    return torch.tensor(gaps[:slots])
 
 
 class Scaffolder(nn.Module):
@@ -362,8 +367,8 @@ class Scaffolder(nn.Module):
     def __init__(self, config: Config, vocabulary: Vocabulary):
         super().__init__()
         self.config, size = config, len(vocabulary.words)
-        self.register_buffer("log_prior", torch.zeros(size))  # log p(word), counted in train.py
-        # Eq. 1 alone would pull all embeddings to one point, so under it they stay as drawn.
+        self.register_buffer("log_prior", torch.zeros(size))  # log p(word): see data.log_prior
+        # The "eps" loss would pull all embeddings to one point, so under it they stay as drawn.
         self.directions = nn.Parameter(
             torch.randn(size, config.diffusion_width) * 0.2, requires_grad=config.loss == "ce"
         )
@@ -379,57 +384,58 @@ class Scaffolder(nn.Module):
 
     def forward(
         self,
-        scaffold: Tensor,  # (B, C) the clean copy, of slots 0 to C
-        y: Tensor,  # (B, N, E) the noisy copy, of the slots numbered in `noisy`
+        scaffold: Tensor,  # (B, C) the clean copy, from slot 0 on
+        y: Tensor,  # (B, N, E) the noisy copy
         r: Tensor,  # (B, N)
-        noisy: Tensor,  # (N,)
+        noisy_slots: Tensor,  # (N,) the slot numbers of the noisy copy
         group_start: Tensor,  # (B, N)
         template: Template,
         caches: Sequence[Cache] = (),  # clean slots that these already hold are not computed again
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Two terms of log p(word) for each noisy slot, and the states of the clean slots."""
-        cached = caches[0].length if caches else 0
-        clean = torch.arange(scaffold.shape[1], device=y.device)
-        slots = torch.cat([clean[cached:], noisy])
+        """The context and the evidence of the noisy slots, and the states of the clean ones."""
+        cached, count = caches[0].length if caches else 0, len(noisy_slots)
+        clean_slots = torch.arange(scaffold.shape[1], device=y.device)
+        slots = torch.cat([clean_slots[cached:], noisy_slots])
 
-        # A noisy slot enters as the average of the words it may be, judging by y alone.
+        # A noisy slot enters as the average of the words it may be, judging by y alone,
+        # plus y itself (scaled to a steady size) and r (as cosines, like a position).
         evidence = self.log_prior + y @ self.embeddings().T  # (B, N, V)
-        r = r[..., None]
-        level = torch.cos(r * torch.linspace(0.2, 4, 16, device=y.device))
         x = evidence.softmax(-1) @ self.word_table.weight  # (B, N, D)
-        x = x + self.noise_in(torch.cat([y / (1 + r**2), level], -1))
-        pinned = template.pinned[:, noisy]
+        level = torch.cos(r[..., None] * torch.linspace(0.2, 4, 16, device=y.device))
+        x = x + self.noise_in(torch.cat([y / (1 + r[..., None] ** 2), level], -1))
+        pinned = template.pinned[:, noisy_slots]
         x = torch.where(pinned[..., None] == PAD, x, self.word_table(pinned))
 
-        x = torch.cat([self.word_table(scaffold[:, cached:]), x], 1)
+        x = torch.cat([self.word_table(scaffold[:, cached:]), x], 1)  # (B, C - cached + N, D)
         x = x + self.gap_table(template.gaps[:, slots]).flatten(2)
         wanted = self.word_table(template.wanted) * (template.wanted != PAD)[..., None]
         x = x + self.wanted_in(wanted.sum(1, keepdim=True))
 
-        mask = scaffolder_mask(clean, noisy, group_start, self.config)[:, :, cached:]
+        mask = scaffolder_mask(clean_slots, noisy_slots, group_start, self.config)[:, :, cached:]
         rotation = rotary(slots[None], self.config)
         for layer, cache in itertools.zip_longest(self.layers, caches):
             x = layer(x, rotation, mask, cache)
         for cache in caches:
-            cache.length = len(clean)  # the noisy slots will change, so forget them
-        context = self.head(x[:, -len(noisy) :], self.word_table.weight)  # (B, N, V)
-        return context, evidence, x[:, : -len(noisy)]
+            cache.length = len(clean_slots)  # the noisy slots will change, so forget them
+        context = self.head(x[:, -count:], self.word_table.weight)  # (B, N, V)
+        return context, evidence, x[:, :-count]
 
     def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
         """The denoising loss, and a GPT's loss on the clean copy, which speeds up learning."""
         u = F.embedding(scaffold, self.embeddings())  # (B, K, E)
         y = add_noise(u, noise.r, noise.epsilon)
         slots = torch.arange(scaffold.shape[1], device=y.device)
-        context, evidence, clean = self(scaffold, y, noise.r, slots, noise.group_start, template)
+        context, evidence, states = self(scaffold, y, noise.r, slots, noise.group_start, template)
         targets = scaffold.masked_fill(template.pinned != PAD, PAD)
         if self.config.loss == "ce":
             denoising = cross_entropy(context + evidence, targets)
         else:
-            # Eq. 1. A guess û of u implies the noise ε_θ = (y - r²·û)/r, so ε - ε_θ = r·(û - u).
+            # Eq. 1 is the squared error of a guess at ε. A guess û at u implies the guess
+            # (y - r²·û)/r at ε, which is off by r·(u - û).
             guess = (context + evidence).softmax(-1) @ self.embeddings()
             error = noise.r**2 * (guess - u).square().sum(-1)
             denoising = (error * (targets != PAD)).sum() / (targets != PAD).sum().clamp(min=1)
-        following = self.next_head(clean[:, :-1], self.word_table.weight) + self.log_prior
+        following = self.next_head(states[:, :-1], self.word_table.weight) + self.log_prior
         return denoising, cross_entropy(following, scaffold[:, 1:])
 
     @torch.inference_mode()
@@ -437,6 +443,7 @@ class Scaffolder(nn.Module):
         self,
         template: Template,
         banned: Tensor,  # (K, V) the words that each slot may not be
+        stories: int,
         steps: int,
         lag: int,
         rng: torch.Generator,
@@ -445,19 +452,24 @@ class Scaffolder(nn.Module):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the best guess at the scaffold, (B, K), and its confidence after every pass.
 
-        Every block takes `steps` steps, and starts `lag` passes after the block before it:
+        Every block takes `steps` steps, and starts `lag` passes after the block before it. More
+        lag gives a block clearer predecessors, and costs passes. Time runs to the right:
 
-                     lag 0: all at once    lag 2: MultiBD     lag 4 = steps: SingleBD
-            block a  1234                  1234cccc           1234cccccccc
-            block b  1234                  ..1234cc           ....1234cccc     time runs right;
-            block c  1234                  ....1234           ........1234     c is "in the cache"
+                     lag 0: all at once    lag 2: MultiBD      lag 4 = steps: SingleBD
+            block a  1234                  1234====            1234========
+            block b  1234                  ..1234==            ....1234====    = is done, cached
+            block c  1234                  ....1234            ........1234    . is not begun
+
+        SingleBD is block diffusion, one block at a time. MultiBD (arXiv 2606.29215) overlaps them.
         """
-        scaffold, device = template.pinned.clone(), template.pinned.device
-        stories, slots = scaffold.shape
+        device, slots = rng.device, len(banned)
+        template = Template(*(part.to(device).repeat_interleave(stories, 0) for part in template))
+        scaffold, banned = template.pinned.clone(), banned.to(device)
         free, confidence = scaffold == PAD, (scaffold != PAD).float()
         blocks = torch.arange(slots, device=device) // self.config.block
         blocks = blocks - blocks[free.any(0)][0]  # negative where the prompt fills the block
-        levels = F.pad(torch.linspace(1, MAX_SIGNAL, steps, device=device), (1, 0))  # 0, 1, ..., 5
+        # r before each step. Little is decided between 0 and 1, so one step crosses that range.
+        levels = F.pad(torch.linspace(1, MAX_SIGNAL, steps, device=device), (1, 0))
         y = torch.zeros(stories, slots, self.config.diffusion_width, device=device)  # r = 0
         caches = [Cache() for _ in self.layers] if use_cache else []
         embeddings = self.embeddings()
@@ -470,12 +482,14 @@ class Scaffolder(nn.Module):
                 return
             r = levels[step[active]].expand(stories, -1)  # (B, N)
             noisy = torch.arange(first, last, device=device)
-            start = torch.full_like(r, first)
+            start = torch.full_like(r, first)  # the active blocks are one group
             context, evidence, _ = self(finished, y[:, active], r, noisy, start, template, caches)
             logits = (sharpness * context + evidence).masked_fill(banned[active], -math.inf)
             posterior = logits.softmax(-1)  # (B, N, V)
 
-            # DDPM's step, on the scale of y: add signal along the best guess û, and fresh noise.
+            # Take `gain` more looks at u, with the mean guess û standing in for it: the step of a
+            # DDPM. The looks' noise is the only randomness. It tips a slot towards one word, and
+            # taking the mean leaves the slot free to change until its neighbours are clear too.
             gain = (levels[step[active] + 1] ** 2 - r**2)[..., None]
             epsilon = torch.randn(y[:, active].shape, generator=rng, device=device)
             y[:, active] += gain * (posterior @ embeddings) + gain.sqrt() * epsilon
@@ -493,25 +507,25 @@ class Scaffolder(nn.Module):
 # reorder or invent a keyword. The scaffold shows where each sentence starts, so none has to wait.
 
 LOOKAHEAD = 4  # beside the last word, the filler's input has this many coming keywords
-STRIDE = 32  # word w of sentence s has the rotary position s·STRIDE + w
+STRIDE = 32  # word w of sentence s has the rotary position s·STRIDE + w; few sentences overlap
 
 
 class Inputs(NamedTuple):
-    """What the filler knows as it writes a word. All are (B, T)."""
+    """As in a GPT, each place is fed a word and predicts the next. All are (B, T)."""
 
-    word: Tensor  # the word before
+    word: Tensor
     cursor: Tensor  # the slot of the next keyword
-    position: Tensor
-    turn: Tensor  # the pass in which this is fed; the prompt has negative turns
+    position: Tensor  # where the word stands in the story, for `rotary`
+    turn: Tensor  # when it is fed, for the mask: the number of the pass, negative in the prompt
 
 
 def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inputs:
     """Lay out known text, (B, T), in the order in which the filler would have written it.
 
-    turn   -2       -1    0      1      2     3        A word sees every word whose turn
-           <begin>  One   day    ,      Lily  ran      is not later than its own. The prompt
-                          .      She    saw   a        here is "One day".
-                          .      It     was
+    turn   -2       -1    0      1      2     3        A word sees every word whose turn is
+           <begin>  One   day    ,      Lily  ran      not later than its own. The prompt here
+                          .      She    saw   a        is "One day". Each later sentence starts
+                          .      It     was            from the mark that ends the one before.
     """
     index = torch.arange(words.shape[1], device=words.device)
     is_end = (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
@@ -574,7 +588,7 @@ class Filler(nn.Module):
         self.config, self.vocabulary = config, vocabulary
         self.word_table = nn.Embedding(len(vocabulary.words), config.width)
         self.ahead_in = nn.Linear(LOOKAHEAD * config.width, config.width, bias=False)
-        self.crosses = nn.ModuleList(Attention(config) for _ in range(config.filler_layers))
+        self.crosses: Any = nn.ModuleList(Attention(config) for _ in range(config.filler_layers))
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.filler_layers))
         self.head = Head(config)
 
@@ -583,17 +597,15 @@ class Filler(nn.Module):
         windows = F.pad(scaffold, (0, LOOKAHEAD)).unfold(1, LOOKAHEAD, 1)  # (B, K + 1, LOOKAHEAD)
         ahead = self.ahead_in(self.word_table(windows).flatten(2))
         rotation = rotary(torch.arange(ahead.shape[1], device=ahead.device)[None], self.config)
-        crosses: Any = self.crosses
-        keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in crosses]
+        keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in self.crosses]
         return Memory(ahead, keys_and_values, windows[:, None, None, :, 0] != PAD)
 
     def forward(
         self, inputs: Inputs, memory: Memory, mask: Tensor, caches: Sequence[Cache] = ()
     ) -> Tensor:
         """(B, T, fillers) logits of the next word of the pattern."""
-        slots = torch.arange(memory.ahead.shape[1], device=mask.device)
-        at_cursor = (inputs.cursor[..., None] == slots).to(memory.ahead.dtype)  # (B, T, K + 1)
-        x = self.word_table(inputs.word) + at_cursor @ memory.ahead  # (B, T, D)
+        ahead = memory.ahead.take_along_dim(inputs.cursor[..., None], 1)
+        x = self.word_table(inputs.word) + ahead  # (B, T, D)
         in_story = rotary(inputs.position, self.config)
         in_scaffold = rotary(inputs.cursor, self.config)
         for i, (cross, layer) in enumerate(zip(self.crosses, self.layers, strict=True)):
@@ -644,7 +656,7 @@ class Filler(nn.Module):
             seen = torch.cat([seen, words != PAD], 1)
             inputs = Inputs(words, cursors, positions, torch.zeros_like(words))
             logits = self(inputs, memory, seen[:, None, None], caches)
-            choices = BLANK + pick(logits[..., BLANK:], temperature, rng)  # never <unk>
+            choices = BLANK + pick(logits[..., BLANK:], temperature, rng)  # no <unk>, no <space>
             for row, chosen, scaffold in zip(rows, choices.tolist(), scaffolds, strict=True):
                 for sentence, choice in zip(row, chosen, strict=False):
                     sentence.append(choice, scaffold)
@@ -652,7 +664,91 @@ class Filler(nn.Module):
 
 
 # ------------------------------------------------------------------------------------------------
+# Control (§4): a prompt, a pattern and wanted keywords all become slots that are not free
+
+MAX_GIVEN, MAX_WANTED, MAX_STORIES, MAX_STEPS = 200, 10, 256, 256  # limits on a request
+MIN_SLOTS, TYPICAL_SLOTS = 8, 72  # the least that follows what was given, and a usual scaffold
+BLANKS = re.compile(r"_+")
+
+
+class Request:
+    """Turns what a user typed into a template, and the models' output back into text."""
+
+    def __init__(self, model: SFDiff, prompt: str, wanted: Sequence[str], pattern: str):
+        self.vocabulary = vocabulary = model.vocabulary
+        self.prompt, self.pattern, self.prompt_words = prompt, pattern, tokenize(prompt)
+        words = tokenize(f"{prompt} {BLANKS.sub('_', pattern)}")
+        if len(words) - words.count("<space>") - 1 > MAX_GIVEN:
+            raise ValueError(f"the prompt and the pattern may have {MAX_GIVEN} words together")
+        if len(wanted) > MAX_WANTED:
+            raise ValueError(f"at most {MAX_WANTED} keywords can be given")
+        if wanted and pattern:
+            raise ValueError("a pattern fixes every place: write the keywords into it instead")
+        if any("_" in word and word != "_" for word in words[len(self.prompt_words) :]):
+            raise ValueError("a blank stands for a whole word, so it cannot touch a letter")
+
+        self.stand_ins = vocabulary.stand_ins(words + tokenize(", ".join(wanted)))
+        ids = {word: vocabulary.closest(word) for word in [*words, *wanted]} | self.stand_ins
+        self.prompt_ids = [ids[word] for word in self.prompt_words]
+        is_blank = [word == "_" and i >= len(self.prompt_words) for i, word in enumerate(words)]
+        is_slot = [is_blank[i] or vocabulary.is_keyword[ids[word]] for i, word in enumerate(words)]
+
+        # What each slot was typed as, or "" if it is free: "Lily saw a _" is <begin>, Lily, "".
+        self.typed = ["" if is_blank[i] else word for i, word in enumerate(words) if is_slot[i]]
+        self.blanks = [slot for slot, word in enumerate(self.typed) if not word]
+        span = min(TYPICAL_SLOTS, MAX_SLOTS - len(self.typed) - 2 * MIN_SLOTS)
+        for word in wanted:  # spread them through the story
+            self.typed += [""] * (span // (len(wanted) + 1) - 1) + [word]
+
+        given, block = len(self.typed), model.config.block
+        slots = (given // block + 1) * block if pattern else MAX_SLOTS
+        self.template = Template(
+            pinned=pad([[ids[word] if word else PAD for word in self.typed]], slots),
+            gaps=gaps_of(split([ids[word] for word in words], is_slot)[1], slots)[None],
+            wanted=pad([[ids[word] for word in wanted]], MAX_WANTED),
+        )
+        self.banned = ~torch.tensor(vocabulary.is_keyword).repeat(slots, 1)  # (K, V)
+        self.banned[:, [BEGIN, BREAK]] = True
+        self.banned[: given + MIN_SLOTS, END] = True
+        self.banned[self.blanks] = ~torch.tensor(vocabulary.is_content)
+
+    def finish(self, scaffold: list[int]) -> list[int]:
+        """Cut a denoised scaffold where the pattern ends, or else after its last whole sentence."""
+        if self.pattern:
+            return scaffold[: len(self.typed)]
+        scaffold = scaffold[: scaffold.index(END)] if END in scaffold else scaffold
+        return [*scaffold, END] if scaffold[-1] in SENTENCE_ENDS else [*scaffold, PERIOD, END]
+
+    def spell_scaffold(self, scaffold: Sequence[int]) -> list[str]:
+        """Ids as words, with typed words and unknown names as the user spelled them."""
+        names = {i: name for name, i in self.stand_ins.items()}
+        slots = zip(scaffold, self.typed + [""] * len(scaffold), strict=False)
+        return [typed or names.get(i, self.vocabulary.words[i]) for i, typed in slots]
+
+    def pieces(self, keywords: list[str], sentences: Sequence[Sentence]) -> list[tuple[str, bool]]:
+        """What was typed, unchanged, with what the model added: (piece, is it a keyword?)."""
+        if self.pattern:
+            first, *rest = BLANKS.split(self.pattern)
+            space = " " if self.prompt[-1:].strip() and self.pattern[0].strip() else ""
+            pieces = [(self.prompt + space + first, False)]
+            for slot, after in zip(self.blanks, rest, strict=True):
+                pieces += [(keywords[slot], True), (after, False)]
+            return pieces
+        pattern = [self.vocabulary.words[i] for sentence in sentences for i in sentence.pattern]
+        start = sum(self.vocabulary.is_keyword[i] for i in self.prompt_ids)
+        added = spell(self.prompt_words + merge(keywords[start:], pattern))[len(self.prompt_ids) :]
+        if self.prompt[-1:].isspace() and added:
+            added[0] = added[0].lstrip()
+        is_keyword = (word == "<blank>" for word in pattern)
+        return [(self.prompt, False), *zip(added, is_keyword, strict=True)]
+
+
+# ------------------------------------------------------------------------------------------------
 # Both stages together
+
+BATCH = 32  # stories that are told at once
+FORMAT = 1  # of checkpoints
+BUNDLED = Path(__file__).parent / "checkpoints" / "tinystories.pt"
 
 
 class Batch(NamedTuple):
@@ -672,84 +768,6 @@ class Story:
     pieces: list[tuple[str, bool]] = field(repr=False)  # the text as (piece, is it a keyword?)
 
 
-class Request:
-    """A prompt, keywords and a pattern are one thing to the model: slots that are not free."""
-
-    def __init__(self, model: SFDiff, prompt: str, keywords: Sequence[str], pattern: str):
-        self.vocabulary = vocabulary = model.vocabulary
-        self.prompt, self.pattern = prompt, pattern
-        self.words = tokenize(prompt)
-        words = tokenize(f"{prompt} {BLANKS.sub('_', pattern)}")
-        if len(words) - words.count("<space>") - 1 > MAX_GIVEN:
-            raise ValueError(f"the prompt and the pattern may have {MAX_GIVEN} words together")
-        if len(keywords) > MAX_KEYWORDS:
-            raise ValueError(f"at most {MAX_KEYWORDS} keywords can be given")
-        if keywords and pattern:
-            raise ValueError("a pattern fixes every place: write the keywords into it instead")
-        if any("_" in word and word != "_" for word in words[len(self.words) :]):
-            raise ValueError("a blank stands for a whole word, so it cannot touch a letter")
-
-        self.stand_ins = vocabulary.stand_ins([*words, *keywords])  # unknown name -> known id
-        ids = [self.stand_ins.get(word) or vocabulary.closest(word) for word in words]
-        self.ids = ids[: len(self.words)]
-        self.typed: dict[int, str] = {}  # slot -> the word as it was given
-        self.blanks: list[int] = []  # the slots of the pattern's blanks
-        pinned: list[int] = []
-        is_slot = [vocabulary.is_keyword[i] for i in ids]
-        for i, word in enumerate(words):
-            if word == "_" and i >= len(self.words):
-                self.blanks.append(len(pinned))
-                is_slot[i], ids[i] = True, PAD
-            elif is_slot[i]:
-                self.typed[len(pinned)] = word
-            pinned += [ids[i]] * is_slot[i]
-
-        wanted = [self.stand_ins.get(word) or vocabulary.closest(word) for word in keywords]
-        span = min(TYPICAL_SLOTS, MAX_SLOTS - len(pinned) - 2 * MIN_SLOTS)
-        for word, i in zip(keywords, wanted, strict=True):  # spread them through the story
-            pinned += [PAD] * (span // (len(keywords) + 1) - 1) + [i]
-            self.typed[len(pinned) - 1] = word
-
-        block = model.config.block
-        slots = (len(pinned) // block + 1) * block if pattern else MAX_SLOTS
-        self.given = len(pinned)
-        gaps = gaps_of(split(ids, is_slot)[1], slots)
-        self.template = Template(pad([pinned], slots), gaps[None], pad([wanted], MAX_KEYWORDS))
-        self.banned = ~torch.tensor(vocabulary.is_keyword).repeat(slots, 1)  # (K, V)
-        self.banned[:, [BEGIN, BREAK]] = True
-        self.banned[: len(pinned) + MIN_SLOTS, END] = True
-        self.banned[self.blanks] = ~torch.tensor(vocabulary.is_content)
-
-    def finish(self, scaffold: list[int]) -> list[int]:
-        """Cut a denoised scaffold where the pattern ends, or else after its last whole sentence."""
-        if self.pattern:
-            return scaffold[: self.given]
-        scaffold = scaffold[: scaffold.index(END)] if END in scaffold else scaffold
-        return [*scaffold, END] if scaffold[-1] in SENTENCE_ENDS else [*scaffold, PERIOD, END]
-
-    def spell_scaffold(self, scaffold: Sequence[int]) -> list[str]:
-        names = {i: name for name, i in self.stand_ins.items()}
-        known = [names.get(i, self.vocabulary.words[i]) for i in scaffold]
-        return [self.typed.get(slot, word) for slot, word in enumerate(known)]
-
-    def pieces(self, keywords: list[str], sentences: Sequence[Sentence]) -> list[tuple[str, bool]]:
-        """What was typed, unchanged, with what the model added: (piece, is it a keyword?)."""
-        if self.pattern:
-            first, *rest = BLANKS.split(self.pattern)
-            space = " " if self.prompt[-1:].strip() and self.pattern[0].strip() else ""
-            pieces = [(self.prompt + space + first, False)]
-            for slot, after in zip(self.blanks, rest, strict=True):
-                pieces += [(keywords[slot], True), (after, False)]
-            return pieces
-        pattern = [self.vocabulary.words[i] for sentence in sentences for i in sentence.pattern]
-        start = sum(self.vocabulary.is_keyword[i] for i in self.ids)
-        added = spell(self.words + merge(keywords[start:], pattern))[len(self.words) :]
-        if self.prompt[-1:].isspace() and added:
-            added[0] = added[0].lstrip()
-        is_keyword = (word == "<blank>" for word in pattern)
-        return [(self.prompt, False), *zip(added, is_keyword, strict=True)]
-
-
 class SFDiff(nn.Module):
     def __init__(self, config: Config, tags: dict[str, str]):
         super().__init__()
@@ -763,7 +781,6 @@ class SFDiff(nn.Module):
         filling = self.filler.loss(batch.scaffold, batch.inputs, batch.pattern)
         return denoising + 0.3 * following + filling, torch.stack([denoising, filling]).detach()
 
-    @torch.inference_mode()
     def generate(
         self,
         prompt: str = "",
@@ -795,49 +812,31 @@ class SFDiff(nn.Module):
         request = Request(self, prompt, re.findall(r"[^\s,;<>]+", listed), pattern)
         rng = torch.Generator(self.scaffolder.log_prior.device)
         rng.manual_seed(rng.seed() if seed is None else seed % 2**64)
+
         stories: list[Story] = []
-        while len(stories) < n:
-            size = min(n - len(stories), BATCH)
-            stories += self._tell(request, size, steps, lag, temperature, rng, watch)
-            watch = None
-        return stories
-
-    def _tell(
-        self,
-        request: Request,
-        size: int,
-        steps: int,
-        lag: int,
-        temperature: float,
-        rng: torch.Generator,
-        watch: Callable[[str, list[tuple[str, float]]], None] | None,
-    ) -> list[Story]:
-        started, passes = time.perf_counter(), 0
-        given = (part.to(rng.device) for part in request.template)
-        template = Template(*(part.expand(size, *part.shape[1:]) for part in given))
-        banned = request.banned.to(rng.device)
-
-        for guess, confidence in self.scaffolder.denoise(template, banned, steps, lag, rng):
-            passes += 1
-            if watch:
-                slots = request.spell_scaffold(guess[0].tolist())
-                watch("scaffolder", list(zip(slots, confidence[0].tolist(), strict=True)))
-        scaffolds = [request.finish(row) for row in guess.tolist()]
-        keywords = [request.spell_scaffold(scaffold) for scaffold in scaffolds]
-
-        written: list[list[Sentence]] = [[]] * size
-        if not request.pattern:  # a pattern already has its filler words
-            for written in self.filler.write(request.ids, scaffolds, temperature, rng):
+        while size := min(n - len(stories), BATCH):
+            started, passes = time.perf_counter(), 0
+            plans = self.scaffolder.denoise(request.template, request.banned, size, steps, lag, rng)
+            for guess, confidence in plans:
                 passes += 1
-                if watch:
-                    watch("filler", [s.show(keywords[0], self.vocabulary) for s in written[0]])
+                if watch and not stories:
+                    slots = request.spell_scaffold(guess[0].tolist())
+                    watch("scaffolder", list(zip(slots, confidence[0].tolist(), strict=True)))
+            scaffolds = [request.finish(row) for row in guess.tolist()]
+            spelled = [request.spell_scaffold(scaffold) for scaffold in scaffolds]
 
-        ms = 1000 * (time.perf_counter() - started) / size
-        stories = []
-        for words, sentences in zip(keywords, written, strict=True):
-            pieces = request.pieces(words, sentences)
-            scaffold = [normalise(word) for word in words if word not in RESERVED[:PERIOD]]
-            stories.append(Story("".join(p for p, _ in pieces), scaffold, passes, ms, pieces))
+            written: list[list[Sentence]] = [[]] * size
+            if not pattern:  # a pattern already has its filler words
+                for written in self.filler.write(request.prompt_ids, scaffolds, temperature, rng):
+                    passes += 1
+                    if watch and not stories:
+                        watch("filler", [s.show(spelled[0], self.vocabulary) for s in written[0]])
+
+            ms = 1000 * (time.perf_counter() - started) / size
+            for words, sentences in zip(spelled, written, strict=True):
+                pieces = request.pieces(words, sentences)
+                scaffold = [normalise(word) for word in words if word not in RESERVED[:PERIOD]]
+                stories.append(Story("".join(p for p, _ in pieces), scaffold, passes, ms, pieces))
         return stories
 
     def checkpoint(self) -> dict[str, Any]:

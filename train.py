@@ -50,13 +50,8 @@ PRESETS = {
     "cpu": Preset(Config(), 4096, 16, 10),
     "gpu": Preset(Config(width=384, heads=8, scaffolder_layers=6, filler_layers=4), 8192, 32, 45),
 }
-SETTINGS = (
-    "preset",
-    "keyword_tags",
-    "loss",
-    "seed",
-    "init",
-)  # flags that a resumed run cannot change
+# The flags that a resumed run cannot change.
+SETTINGS = ("preset", "keyword_tags", "loss", "seed", "init")
 REPORT_SECONDS = 120  # between validation, a sample and a checkpoint
 COMPILE_SECONDS = 300  # a shorter run would not win back the time that compiling takes
 
@@ -111,10 +106,9 @@ class Trainer:
         body = [p for name, p in named.items() if "layers" in name or "crosses" in name]
         tables = [p for name, p in named.items() if "table" in name]
         rest = [p for p in named.values() if all(p is not other for other in body + tables)]
-        groups = [{"params": tables, "lr": 0.1}, {"params": rest, "lr": 0.004}]
-        adam = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.01)
-        self.optimizers = [Muon(body, 0.015, self.dtype), adam]
-        self.peak_rates = [rate * group["lr"] for o in self.optimizers for group in o.param_groups]
+        adam = torch.optim.AdamW([{"params": tables}, {"params": rest}], betas=(0.9, 0.95))
+        self.optimizers = [Muon(body, 0.0, self.dtype), adam]
+        self.peak_rates = [0.015 * rate, 0.1 * rate, 0.004 * rate]  # body, tables, rest
         self.forward = (
             nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
         )
@@ -209,6 +203,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if any(x is not None and not 0 < x < math.inf for x in (args.minutes, args.steps)):
         parser.error("--minutes and --steps must be above 0")
+    if args.seed and not 0 <= args.seed < 2**63:
+        parser.error("--seed must be from 0 to 2**63 - 1")
     return args
 
 
@@ -222,7 +218,7 @@ def restore(args: argparse.Namespace) -> dict[str, Any]:
         setattr(args, name, before)
     args.data = args.data or [Path(path) for path in saved["settings"]["data"]]
     if not args.minutes and not args.steps:
-        args.minutes, args.steps = saved["settings"]["budget"]
+        args.minutes, args.steps = saved["settings"]["minutes"], saved["settings"]["steps"]
     return saved
 
 
@@ -256,111 +252,112 @@ def build(args: argparse.Namespace, saved: dict[str, Any]) -> tuple[SFDiff, data
     return model, corpus
 
 
-def train(args: argparse.Namespace) -> None:
-    device = choose_device(args.device)
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    if processes > 1:  # started by torchrun
-        if device.type == "cuda":
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-            torch.cuda.set_device(device)
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2)
-        )
+class Run:
+    """One training run. Under torchrun every process has one, and that of rank 0 saves."""
 
-    saved = restore(args) if args.resume else {}
-    if not saved and any(args.out.glob("*.pt")):
-        raise ValueError(f"{args.out} holds an earlier run: add --resume, or choose another --out")
-    args.preset = args.preset or ("gpu" if device.type == "cuda" else "cpu")
-    args.seed, preset = (args.seed or 0) % 2**63, PRESETS[args.preset]
-    args.minutes = args.minutes or (None if args.steps else preset.minutes)
-    goes_first = int(os.environ.get("LOCAL_RANK", 0)) == 0  # it fills its machine's cache
-    if processes > 1 and not goes_first:
-        dist.barrier()
-    model, corpus = build(args, saved)
-    if processes > 1 and goes_first:
-        dist.barrier()
+    def __init__(self, args: argparse.Namespace):
+        self.args, device = args, choose_device(args.device)
+        self.rank, self.processes = int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1))
+        local_rank = int(os.getenv("LOCAL_RANK", 0))
+        if self.processes > 1:
+            if device.type == "cuda":
+                torch.cuda.set_device(local_rank)
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(hours=2))
 
-    step, seconds = saved.get("step", 0), saved.get("seconds", 0.0)
-    seconds_left = 60 * args.minutes - seconds if args.minutes else args.steps  # a step a second
-    compiled = not args.no_compile and seconds_left >= COMPILE_SECONDS
-    trainer = Trainer(model, device, compiled, rate=0.2 if args.init else 1)
-    for optimizer, state in zip(trainer.optimizers, saved.get("optimizers", []), strict=False):
-        optimizer.load_state_dict(state)
-    if rank == 0:
+        saved = restore(args) if args.resume else {}
+        if not saved and any(args.out.glob("*.pt")):
+            raise ValueError(f"{args.out} holds an earlier run: add --resume, or change --out")
+        args.preset = args.preset or ("gpu" if device.type == "cuda" else "cpu")
+        args.minutes = args.minutes or (None if args.steps else PRESETS[args.preset].minutes)
+        args.seed = args.seed or 0
+        if local_rank > 0:  # wait while the machine's first process fills the cache
+            dist.barrier()
+        self.model, self.corpus = build(args, saved)
+        if local_rank == 0 and self.processes > 1:
+            dist.barrier()
+
+        self.step, self.seconds = saved.get("step", 0), saved.get("seconds", 0.0)
+        budget = 60 * args.minutes if args.minutes else args.steps  # a step takes about a second
+        compiled = not args.no_compile and budget >= COMPILE_SECONDS
+        self.trainer = Trainer(self.model, device, compiled, rate=0.2 if args.init else 1)
+        for i, state in enumerate(saved.get("optimizers", [])):
+            self.trainer.optimizers[i].load_state_dict(state)
         args.out.mkdir(parents=True, exist_ok=True)
-        size = sum(p.numel() for p in model.parameters()) / 1e6
-        mode = "compiled (the first step is slow)" if trainer.compiled else "eager"
-        data.log(
-            f"{corpus}\npreset {args.preset}, {size:.1f}M parameters, on {device}, "
-            f"{trainer.dtype}, {mode}"
-        )
+        if self.rank == 0:
+            size = f"{sum(p.numel() for p in self.model.parameters()) / 1e6:.1f}M parameters"
+            mode = "compiled (the first step is slow)" if compiled else "eager"
+            data.log(str(self.corpus))
+            data.log(f"preset {args.preset}, {size}, on {device}, {self.trainer.dtype}, {mode}")
 
-    def report(losses: list[float]) -> None:
-        """Validate, save, and tell a story."""
-        valid = validate(model, corpus.valid, device)
-        settings = {name: getattr(args, name) for name in SETTINGS}
-        settings["data"] = [str(path.resolve()) for path in args.data]
-        settings["budget"] = args.minutes, args.steps
-        state = {"step": step, "seconds": seconds, "fingerprint": corpus.fingerprint}
-        optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
-        exact = {"weights": model.state_dict(), "optimizers": optimizers, "settings": settings}
-        save(model.checkpoint() | state | exact, args.out / "resume.pt")
-        save(model.checkpoint(), args.out / "model.pt")
-        names = ["scaffolder", "filler", "valid_scaffolder", "valid_filler"]
-        metrics = {"step": step, "seconds": seconds} | dict(zip(names, losses + valid, strict=True))
-        with (args.out / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            print(json.dumps(metrics), file=file)
-        data.log(f"step {step}: validation scaffolder {valid[0]:.3f}, filler {valid[1]:.3f}")
-        data.log(f"  {model.generate(seed=step)[0].text}")
-
-    def status() -> list[float]:
-        """(Share of the budget used, was Ctrl-C pressed?), agreed among all processes."""
-        used = step / args.steps if args.steps else seconds / (60 * args.minutes)
-        both = torch.tensor([used, interrupted.is_set()], device=device)
-        if processes > 1:
+    def status(self, interrupted: bool) -> list[float]:
+        """[The share of the budget that is used, whether to stop], agreed among all processes."""
+        args = self.args
+        used = self.step / args.steps if args.steps else self.seconds / (60 * args.minutes)
+        both = torch.tensor([min(used, 1.0), interrupted or used >= 1], device=self.trainer.device)
+        if self.processes > 1:
             dist.all_reduce(both, dist.ReduceOp.MAX)
         return both.tolist()
 
-    interrupted = threading.Event()
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, lambda *_: interrupted.set())
-    batches = data.batch_order(corpus.train, preset.batch * processes, args.seed, skip=step)
-    first_step, last_report, recent = step, seconds, []
-    progress, stop = status()
-    layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, initial=min(progress, 1), bar_format=layout, disable=rank > 0) as bar:
-        while progress < 1 and not stop:
-            started = time.perf_counter()
-            stories = next(batches)[rank::processes]
-            batch = data.make_batch(
-                stories, model.vocabulary, model.config, [args.seed, step, rank]
-            )
-            recent.append(trainer.step(batch, step, progress))
-            if step > first_step:  # the first step is mostly compiling
-                seconds += time.perf_counter() - started
-            step += 1
-            progress, stop = status()
-            bar.set_postfix(
-                step=step, scaffolder=recent[-1][0], filler=recent[-1][1], refresh=False
-            )
-            bar.update(min(progress, 1) - bar.n)
-            if progress >= 1 or stop or seconds - last_report >= REPORT_SECONDS:
-                if rank == 0:
+    def report(self, losses: list[float]) -> None:
+        """Save, validate, and tell a story."""
+        args, model = self.args, self.model
+        settings = {name: getattr(args, name) for name in (*SETTINGS, "minutes", "steps")}
+        settings["data"] = [str(path.resolve()) for path in args.data]
+        clock = {"step": self.step, "seconds": self.seconds}
+        exact = {
+            "weights": model.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.trainer.optimizers],
+            "settings": settings,
+            "fingerprint": self.corpus.fingerprint,
+        }
+        save(model.checkpoint() | clock | exact, args.out / "resume.pt")
+        save(model.checkpoint(), args.out / "model.pt")
+
+        valid = validate(model, self.corpus.valid, self.trainer.device)
+        names = ["scaffolder", "filler", "valid_scaffolder", "valid_filler"]
+        with (args.out / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            print(json.dumps(clock | dict(zip(names, losses + valid, strict=True))), file=file)
+        data.log(f"step {self.step}: validation scaffolder {valid[0]:.3f}, filler {valid[1]:.3f}")
+        data.log(f"  {model.generate(seed=self.step)[0].text}")
+
+    def train(self) -> None:
+        interrupted = threading.Event()
+        for name in (signal.SIGINT, signal.SIGTERM):  # finish the step and save
+            signal.signal(name, lambda *_: interrupted.set())
+        model, seed = self.model, self.args.seed
+        size = PRESETS[self.args.preset].batch * self.processes
+        batches = data.batch_order(self.corpus.train, size, seed, skip=self.step)
+        first_step, last_report, recent = self.step, self.seconds, []
+        progress, stop = self.status(False)
+        layout = "{percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+        with tqdm(total=1.0, initial=progress, bar_format=layout, disable=self.rank > 0) as bar:
+            while not stop:
+                started = time.perf_counter()
+                stories = next(batches)[self.rank :: self.processes]
+                seeds = [seed, self.step, self.rank]  # so a resumed run draws the same noise
+                batch = data.make_batch(stories, model.vocabulary, model.config, seeds)
+                losses = self.trainer.step(batch, self.step, progress)
+                if self.step > first_step:  # the first step is mostly compiling
+                    self.seconds += time.perf_counter() - started
+                self.step += 1
+                recent.append(losses)
+                progress, stop = self.status(interrupted.is_set())
+                bar.set_postfix(scaffolder=losses[0], filler=losses[1], refresh=False)
+                bar.update(progress - bar.n)
+                if self.rank == 0 and (stop or self.seconds - last_report >= REPORT_SECONDS):
                     with torch.compiler.set_stance("force_eager"):
-                        report(torch.tensor(recent).mean(0).tolist())
-                last_report, recent = seconds, []
-    if rank == 0:
-        out = shlex.quote(str(args.out))
-        if progress < 1:
-            data.log(f"stopped and saved at step {step}; go on with --resume --out {out}")
-        else:
-            data.log(f"finished at step {step}; sample with --checkpoint {out}")
+                        self.report(torch.tensor(recent).mean(0).tolist())
+                    last_report, recent = self.seconds, []
+        if self.rank == 0:
+            advice = "go on with --resume --out" if progress < 1 else "sample with --checkpoint"
+            data.log(f"saved at step {self.step}; {advice} {shlex.quote(str(self.args.out))}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     torch.set_flush_denormal(True)  # tiny attention weights would otherwise slow a CPU down
     with one_line_errors(memory_hint="choose a smaller --preset"):
-        train(parse(argv))
+        Run(parse(argv)).train()
     if dist.is_initialized():
         dist.destroy_process_group()
 

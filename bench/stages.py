@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import sfdiff
-from sfdiff import BATCH, Request, SFDiff, Template
+from sfdiff import BATCH, Request, SFDiff
 
 SCHEDULES = [(steps, lag) for steps in (4, 8, 16, 32) for lag in (0, 1, steps // 2, steps)]
 
@@ -29,12 +29,8 @@ def plan(
     """`n` scaffolds, and the passes that the last batch of them took."""
     rng, scaffolds = generator(model, seed), []
     for start in range(0, n, BATCH):
-        size = min(BATCH, n - start)
-        parts = (part.to(rng.device).expand(size, *part.shape[1:]) for part in request.template)
-        banned = request.banned.to(rng.device)
-        passes = list(
-            model.scaffolder.denoise(Template(*parts), banned, steps, lag, rng, **options)
-        )
+        given = request.template, request.banned, min(BATCH, n - start)
+        passes = list(model.scaffolder.denoise(*given, steps, lag, rng, **options))
         scaffolds += [request.finish(row) for row in passes[-1][0].tolist()]
     return scaffolds, len(passes)
 
@@ -45,7 +41,7 @@ def fill(
     request, rng, stories = Request(model, "", [], ""), generator(model, 0), []
     for start in range(0, len(scaffolds), BATCH):
         batch = list(scaffolds[start : start + BATCH])
-        *_, written = model.filler.write(request.ids, batch, temperature, rng)
+        *_, written = model.filler.write(request.prompt_ids, batch, temperature, rng)
         for scaffold, sentences in zip(batch, written, strict=True):
             pieces = request.pieces(request.spell_scaffold(scaffold), sentences)
             stories.append("".join(text for text, _ in pieces))

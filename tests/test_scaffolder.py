@@ -84,7 +84,7 @@ def test_the_clean_copy_is_causal_and_blind_to_noise(model):
 def test_the_first_pass_reads_prompt_pattern_and_keywords(model, pair):
     requests = [Request(model, *given) for given in pair]
     first, second = (
-        next(model.scaffolder.denoise(r.template, r.banned, 4, 2, rng()))[1] for r in requests
+        next(model.scaffolder.denoise(r.template, r.banned, 1, 4, 2, rng()))[1] for r in requests
     )
     assert not torch.allclose(first, second)
 
@@ -96,7 +96,7 @@ def test_cached_equals_uncached_and_passes_follow_the_lag(model, lag):
         [
             (words.clone(), confidence.clone())
             for words, confidence in model.scaffolder.denoise(
-                request.template, request.banned, 4, lag, rng(), use_cache=use_cache
+                request.template, request.banned, 1, 4, lag, rng(), use_cache=use_cache
             )
         ]
         for use_cache in (True, False)
@@ -109,7 +109,7 @@ def test_finished_slots_are_computed_once(model):
     rows = []
     model.scaffolder.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1]))
     request = Request(model, "", [], "_ " * 12)
-    list(model.scaffolder.denoise(request.template, request.banned, 2, 2, rng()))
+    list(model.scaffolder.denoise(request.template, request.banned, 1, 2, 2, rng()))
     assert rows == [4, 4, 8, 4, 8, 4, 8, 4]
 
 
