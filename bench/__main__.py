@@ -15,7 +15,7 @@ import torch
 import data
 import sfdiff
 import train
-from bench import experiments, gpt, report, speed
+from bench import experiments, gpt, report, scale, speed
 from bench.quality import Judge
 from sample import choose_device, one_line_errors
 
@@ -34,7 +34,7 @@ def parse() -> argparse.Namespace:
     add("--data", type=Path, required=True, help="the stories that the checkpoint was trained on")
     add("--valid", type=Path, required=True, help="at least 224 other real stories")
     add("--checkpoint", type=Path, default=sfdiff.BUNDLED, help="of the cpu preset")
-    add("--minutes", type=float, default=60, help="its training time, which each GPT gets too")
+    add("--minutes", type=float, default=60, help="its training time, which the GPT gets too")
     add("--short", type=float, default=10, help="minutes for each variant of SF-Diff")
     add("--runs", type=Path, default=Path("runs"), help="where trained models are kept")
     add("--only", nargs="*", metavar="TABLE", help="measure only these; none: redraw the docs")
@@ -58,7 +58,7 @@ def main() -> None:
         paths = {name: args.runs / f"{name}.pt" for name in gpt.SHAPES}
         for name, path in paths.items():
             if not path.exists():
-                gpt.fit(name, corpus(), args.minutes, device, path)
+                gpt.fit(name, corpus(), args.minutes * gpt.TIME_SHARES[name], device, path)
         return {name: gpt.load(name, path, device) for name, path in paths.items()}
 
     def variants() -> dict[str, sfdiff.SFDiff]:
@@ -89,6 +89,7 @@ def main() -> None:
         "memory": lambda: speed.memory(args.checkpoint, args.runs, device),
         "transformers": lambda: speed.against_transformers(gpts()["gpt"]),
         "training": lambda: speed.training(model, corpus(), device),
+        "scale": lambda: scale.measure(args.data),
     }
     if unknown := set(args.only or []) - set(tables):
         raise ValueError(f"no table {', '.join(unknown)}; choose among {', '.join(tables)}")
