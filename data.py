@@ -132,7 +132,9 @@ def read_stories(paths: Sequence[Path]) -> Iterator[str]:
                     words += story.count(" ") + 1
                     yield story
         except UnicodeError:
-            raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+            raise ValueError(
+                f"{path}: not UTF-8 text, or it has NUL bytes; save it as UTF-8"
+            ) from None
         if words < MIN_WORDS:
             cause = f"too small: {words} words, and {MIN_WORDS} are needed" if words else "empty"
             raise ValueError(f"{path}: the file is {cause}")

@@ -24,6 +24,7 @@ import math
 import os
 import re
 import time
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -66,6 +67,7 @@ NO_SPACE_AFTER = {*"(“", "<begin>"}
 
 def normalise(text: str) -> str:
     """Straighten quote marks, and turn each run of white space into one space."""
+    text = unicodedata.normalize("NFC", text)  # é has two spellings
     return " ".join(re.sub("[‘’]", "'", re.sub("[“”]", '"', text)).split())
 
 

@@ -31,6 +31,10 @@ def test_scaffold_and_pattern_give_back_the_normalised_text(keyword_tags):
         assert "".join(spell(merge(scaffold, pattern))) == normalise(text)
 
 
+def test_both_spellings_of_an_accent_are_one_word():
+    assert tokenize("cafe\u0301") == tokenize("café") == ["<begin>", "café"]
+
+
 def test_typed_text_cannot_make_a_reserved_word():
     assert not {"<end>", "<blank>"} & set(tokenize("<end> <blank>"))
 
