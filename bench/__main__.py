@@ -100,7 +100,8 @@ def main() -> None:
 
         report.update_docs()
         plots.draw(report.read(), model)
-        animation.draw(model, gpts()["gpt"])
+        matched = {row["Model"]: row["Temperature"] for row in report.read()["quality"]}
+        animation.draw(model, gpts()["gpt"], float(matched["gpt"]))
 
 
 if __name__ == "__main__":

@@ -40,9 +40,10 @@ def run_sfdiff(model: sfdiff.SFDiff) -> tuple[Run, int]:
     return run, words_in(story.text)
 
 
-def run_gpt(gpt: GPT, length: int) -> Run:
+def run_gpt(gpt: GPT, temperature: float, length: int) -> Run:
     started = time.perf_counter()
-    passes = [(int(word), time.perf_counter()) for word in gpt.write(1, SEED, 0.7, length)]
+    written = gpt.write(1, SEED, temperature, length)
+    passes = [(int(word), time.perf_counter()) for word in written]
     words = [(text, INK) for text in sfdiff.spell([gpt.vocabulary.words[i] for i, _ in passes])]
     return [(1000 * (at - started), "writing", words[: i + 1]) for i, (_, at) in enumerate(passes)]
 
@@ -67,10 +68,10 @@ def frame(runs: dict[str, Run], now: float, font: ImageFont.FreeTypeFont) -> Ima
     return image
 
 
-def draw(model: sfdiff.SFDiff, gpt: GPT) -> None:
+def draw(model: sfdiff.SFDiff, gpt: GPT, temperature: float) -> None:
     for _ in range(2):  # the first round warms up
         ours, length = run_sfdiff(model)
-        runs = {"SF-Diff": ours, "GPT": run_gpt(gpt, length)}
+        runs = {"SF-Diff": ours, "GPT": run_gpt(gpt, temperature, length)}
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans Mono"), 13)
     end = max(run[-1][0] for run in runs.values())
     first, *rest = (frame(runs, end * ((i + 1) / FRAMES), font) for i in range(FRAMES))

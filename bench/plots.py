@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
 import sfdiff
 from bench.report import DOCS, Table
@@ -38,7 +38,8 @@ def quality_and_latency(results: dict[str, Table]) -> Figure:
         right.plot(*zip(*points, strict=True), "o-", color=colour, label=name)
     left.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
     left.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(0, None))
-    left.set(title="Quality against latency (lower left is better)", xticks=[50, 100, 200, 500])
+    left.set(title="Quality against latency (lower left is better)")
+    left.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     left.xaxis.set_major_formatter(ScalarFormatter())
     left.xaxis.set_minor_formatter(NullFormatter())
     left.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
@@ -62,8 +63,8 @@ def embeddings(model: sfdiff.SFDiff) -> Figure:
                 epsilon = torch.randn(points.shape, generator=rng)
                 points = sfdiff.add_noise(points, torch.tensor(r), epsilon) / r**2
             axes.scatter(*(points @ plane).T.numpy(), s=9, label=name)
-        axes.set(xlim=(-2, 2), ylim=(-2, 2), xticks=[], yticks=[], aspect="equal")
-        axes.set_title(f"r = {r}" if r else "no noise: the embeddings u")
+        axes.set(xlim=(-1.4, 1.4), ylim=(-1.4, 1.4), xticks=[], yticks=[], aspect="equal")
+        axes.set_title(f"r = {r}" if r else "no noise: u")
     axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
     return figure
 

@@ -141,7 +141,7 @@ def against_transformers(gpt: GPT) -> Table:
     theirs = GPT2LMHeadModel(config).to(device).eval()
     begin = torch.tensor([[sfdiff.BEGIN]], device=device)
     options = {"min_new_tokens": words, "max_new_tokens": words, "do_sample": True, "top_k": 0}
-    generate = partial(theirs.generate, begin, **options)
+    generate = partial(theirs.generate, begin, attention_mask=torch.ones_like(begin), **options)
     ours_ms, theirs_ms = np.median([(gpt_ms(gpt, words), timed(generate)[0]) for _ in range(5)], 0)
     return [{"Words": words, "gpt, ms": round(ours_ms), "transformers, ms": round(theirs_ms)}]
 
