@@ -33,7 +33,7 @@ def run_sfdiff(model: sfdiff.SFDiff) -> tuple[Run, int]:
             slots = [(sfdiff.normalise(word), sure) for word, sure in parts if word[0] != "<"]
             words = [(f" {word}", KEYWORD if sure > 0.5 else FAINT) for word, sure in slots]
         else:
-            text = "".join(sentence + " …" * (not done) for sentence, done in parts)
+            text = "".join(" " * (s != '"') + s + " …" * (not done) for s, done in parts)
             found = re.findall(r" ?\w+| ?\S", text)
             words = [(word, KEYWORD if word.strip() in story.scaffold else INK) for word in found]
         run.append((1000 * (moment - started), stage, words))
@@ -41,11 +41,14 @@ def run_sfdiff(model: sfdiff.SFDiff) -> tuple[Run, int]:
 
 
 def run_gpt(gpt: GPT, temperature: float, length: int) -> Run:
-    started = time.perf_counter()
-    written = gpt.write(1, SEED, temperature, length)
-    passes = [(int(word), time.perf_counter()) for word in written]
+    """Of the stories that the GPT ends by itself, the one nearest to `length` words."""
+    runs = []
+    for seed in range(12):
+        started, written = time.perf_counter(), gpt.write(1, seed, temperature)
+        runs.append([(int(word), 1000 * (time.perf_counter() - started)) for word in written])
+    passes = min(runs, key=lambda run: abs(len(run) - length))
     words = [(text, INK) for text in sfdiff.spell([gpt.vocabulary.words[i] for i, _ in passes])]
-    return [(1000 * (at - started), "writing", words[: i + 1]) for i, (_, at) in enumerate(passes)]
+    return [(ms, "writing", words[: i + 1]) for i, (_, ms) in enumerate(passes)]
 
 
 def frame(runs: dict[str, Run], now: float, font: ImageFont.FreeTypeFont) -> Image.Image:
@@ -69,9 +72,9 @@ def frame(runs: dict[str, Run], now: float, font: ImageFont.FreeTypeFont) -> Ima
 
 
 def draw(model: sfdiff.SFDiff, gpt: GPT, temperature: float) -> None:
-    for _ in range(2):  # the first round warms up
-        ours, length = run_sfdiff(model)
-        runs = {"SF-Diff": ours, "GPT": run_gpt(gpt, temperature, length)}
+    run_sfdiff(model)  # to warm up
+    ours, length = run_sfdiff(model)
+    runs = {"SF-Diff": ours, "GPT": run_gpt(gpt, temperature, length)}
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans Mono"), 13)
     end = max(run[-1][0] for run in runs.values())
     first, *rest = (frame(runs, end * ((i + 1) / FRAMES), font) for i in range(FRAMES))
