@@ -70,29 +70,42 @@ class GPT(nn.Module):
 
 
 def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, path: Path) -> None:
-    """Train as train.py does, and keep the weights with the best validation loss."""
+    """Train as train.py does, and keep the weights with the best validation loss.
+
+    The loss is checked 20 times, and an interrupted run goes on from the last check.
+    """
     torch.manual_seed(0)
     model = GPT(*SHAPES[name], corpus.tags)
     trainer = train.Trainer(model, device, compiled=60 * minutes >= train.COMPILE_SECONDS)
     valid = [sfdiff.pad(b) for b in itertools.islice(data.batch_order(corpus.valid, 16, 0), 12)]
-    seconds, checks, best = 0.0, 0, torch.inf
-    for step, stories in enumerate(data.batch_order(corpus.train, train.PRESETS["cpu"].batch, 0)):
-        started = time.perf_counter()
-        trainer.step(data.pad_words(stories), step, seconds / (60 * minutes))
-        seconds += (time.perf_counter() - started) * (step > 0)
-        if seconds >= 60 * minutes * (checks + 1) / 20:
-            checks += 1
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                loss = sum(model(batch.to(device))[0].item() for batch in valid) / len(valid)
-            data.log(f"{name}, step {step + 1}, {seconds / 60:.1f} minutes: validation {loss:.3f}")
-            if loss < best:
-                best = loss
-                about = {"minutes": minutes, "best_step": step + 1, "valid": loss}
-                saved = {"tags": corpus.tags, "weights": model.state_dict()} | about
-                train.save(saved, path.with_suffix(".best"))
-        if checks == 20:
-            path.with_suffix(".best").replace(path)
-            return
+    parts = [model, *trainer.optimizers]
+    first, seconds, best = 0, 0.0, torch.inf
+    resume = path.with_suffix(".resume")
+    if resume.exists():
+        saved = torch.load(resume, map_location=device, weights_only=True)
+        first, seconds, best = saved["clock"]
+        for part, state in zip(parts, saved["states"], strict=True):
+            part.load_state_dict(state)
+    batches = data.batch_order(corpus.train, train.PRESETS["cpu"].batch, 0, skip=first)
+    step, budget = first, 60 * minutes
+    for check in range(int(20 * seconds / budget) + 1, 21):
+        while seconds < budget * check / 20:
+            started = time.perf_counter()
+            trainer.step(data.pad_words(next(batches)), step, seconds / budget)
+            seconds += (time.perf_counter() - started) * (step > first)  # not the compiling
+            step += 1
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            loss = sum(model(batch.to(device))[0].item() for batch in valid) / len(valid)
+        data.log(f"{name}, step {step}, {seconds / 60:.1f} minutes: validation {loss:.3f}")
+        if loss < best:
+            best = loss
+            about = {"minutes": minutes, "best_step": step, "valid": loss}
+            saved = {"tags": corpus.tags, "weights": model.state_dict()} | about
+            train.save(saved, path.with_suffix(".best"))
+        states = [part.state_dict() for part in parts]
+        train.save({"clock": (step, seconds, best), "states": states}, resume)
+    path.with_suffix(".best").replace(path)
+    resume.unlink()
 
 
 def load(name: str, path: Path | str, device: torch.device | str) -> GPT:
