@@ -49,7 +49,7 @@ class Config:
     loss: str = "ce"  # cross-entropy; "eps" is the paper's Eq. 1
 
 
-STEPS, LAG, TEMPERATURE = 8, 2, 0.7  # the sampler's defaults
+STEPS, LAG, TEMPERATURE = 8, 2, 0.6  # the sampler's defaults
 MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
 
 # ------------------------------------------------------------------------------------------------
@@ -278,7 +278,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
 MAX_SIGNAL = 5.0
-SHARPNESS = 1.5  # when sampling, context counts this many times: likelier words, less variety
+SHARPNESS = 1.75  # when sampling, context counts this many times. Much more, and stories loop
 GAP = 4  # a slot is shown this many words of the pattern before it
 
 

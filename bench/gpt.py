@@ -16,7 +16,7 @@ import train
 from sfdiff import BEGIN, END, PAD, UNK, Cache, Config
 
 SHAPES = {"gpt": (256, 6), "small-gpt": (192, 4)}  # (width, layers): SF-Diff's size, the filler's
-TIME_SHARES = {"gpt": 1, "small-gpt": 0.5}  # of SF-Diff's training time, as is the filler's
+TIME_SHARES = {"gpt": 1, "small-gpt": 0.5}  # of --minutes, as the filler has half of SF-Diff's
 
 
 class GPT(nn.Module):
