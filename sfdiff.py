@@ -278,7 +278,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
 MAX_SIGNAL = 5.0
-SHARPNESS = 1.75  # when sampling, context counts this many times. Much more, and stories loop
+SHARPNESS = 1.5  # when sampling, context counts this many times. Much more, and stories loop
 GAP = 4  # a slot is shown this many words of the pattern before it
 
 
@@ -475,6 +475,8 @@ class Scaffolder(nn.Module):
         y = torch.zeros(stories, slots, self.config.diffusion_width, device=device)  # r = 0
         caches = [Cache() for _ in self.layers] if use_cache else []
         embeddings = self.embeddings()
+        if (template.wanted != PAD).any():  # sharpened, wanted words would crowd out all others
+            sharpness = 1.0
 
         for now in itertools.count():
             step = torch.where(blocks < 0, steps, now - lag * blocks)  # (K,)
@@ -704,6 +706,8 @@ class Request:
 
         given, block = len(self.typed), model.config.block
         slots = (given // block + 1) * block if pattern else MAX_SLOTS
+        if pattern and not prompt.strip():  # after <begin>, a first blank tends to be "time"
+            ids["<begin>"] = PERIOD
         self.template = Template(
             pinned=pad([[ids[word] if word else PAD for word in self.typed]], slots),
             gaps=gaps_of(split([ids[word] for word in words], is_slot)[1], slots)[None],
