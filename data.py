@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import http.client
 import itertools
 import json
+import multiprocessing
 import os
 import re
+import signal
 import sys
 import tempfile
 import urllib.request
@@ -40,6 +43,7 @@ SHA256 = "6418d412de72888f52b5142c761ac21a582f7d1166f0bfbdb5f03ccfdec90443"
 SEPARATOR = "<|endoftext|>"
 MAX_WORDS = 512  # longer stories are split
 MIN_WORDS = 100  # a smaller file is refused
+PARALLEL_BYTES = 50_000_000  # more text than this is encoded on up to 8 cores
 CACHE_VERSION = 1  # raise it when the same text would be prepared differently
 
 
@@ -254,19 +258,30 @@ class Corpus:
         )
 
 
+def encode(vocabulary: Vocabulary, story: str) -> tuple[list[bytes], dict[str, int]]:
+    """The ids of each piece of a story, and what `Corpus` reports about it."""
+    ids = vocabulary.encode(sfdiff.tokenize(story))
+    counts = Counter({"words": len(ids) - 1, "unknown": ids.count(UNK)})
+    return [np.array(piece, np.uint16).tobytes() for piece in cut(ids, counts)], dict(counts)
+
+
 def labelled_pieces(
     paths: Sequence[Path], vocabulary: Vocabulary, counts: Counter[str]
 ) -> Iterator[tuple[bytes, str]]:
     """Yield (ids, "train" or "valid"). A checksum decides, so copies land on the same side."""
-    held_out = None
-    for story in tqdm(read_stories(paths), "preparing", unit=" stories", leave=False):
-        ids = vocabulary.encode(sfdiff.tokenize(story))
-        counts.update({"words": len(ids) - 1, "unknown": ids.count(UNK)})
-        for piece in cut(ids, counts):
-            raw = np.array(piece, np.uint16).tobytes()
-            bucket = zlib.crc32(raw) % 50
-            held_out = bucket if held_out is None else held_out  # a bucket that is never empty
-            yield raw, "valid" if bucket == held_out else "train"
+    work, stories, held_out = functools.partial(encode, vocabulary), read_stories(paths), None
+    with contextlib.ExitStack() as stack:
+        encoded: Iterator[tuple[list[bytes], dict[str, int]]] = map(work, stories)
+        if sum(path.stat().st_size for path in paths) > PARALLEL_BYTES:
+            ignore_ctrl_c = signal.signal, (signal.SIGINT, signal.SIG_IGN)
+            pool = multiprocessing.Pool(min(8, os.cpu_count() or 1), *ignore_ctrl_c)
+            encoded = stack.enter_context(pool).imap(work, stories, chunksize=1000)
+        for pieces, story_counts in tqdm(encoded, "preparing", unit=" stories", leave=False):
+            counts.update(story_counts)
+            for raw in pieces:
+                bucket = zlib.crc32(raw) % 50
+                held_out = bucket if held_out is None else held_out  # a bucket that is never empty
+                yield raw, "valid" if bucket == held_out else "train"
 
 
 def write_corpus(paths: Sequence[Path], vocabulary: Vocabulary, folder: Path) -> None:

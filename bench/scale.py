@@ -8,35 +8,44 @@ import sys
 import tempfile
 from pathlib import Path
 
-import data
 import train
 from bench.report import Table
 
-PREPARE = "import sys, pathlib, data; data.prepare([pathlib.Path(sys.argv[1])], ['noun'], 4096)"
+PREPARE = """
+import sys, pathlib, time, data
+data.prepare([pathlib.Path(sys.argv[1])], ["noun"], 4096)
+print(time.process_time())
+"""
 
 
-def cost(arguments: list[str], cache: str) -> tuple[int, int]:
-    """(CPU seconds, peak resident MB) of a new Python process."""
+def cost(arguments: list[str], cache: str) -> tuple[bytes, int, int]:
+    """Of a new Python process and its children: (output, CPU seconds, the highest peak in MB)."""
     command, environment = [sys.executable, *arguments], os.environ | {"SFDIFF_CACHE": cache}
-    with subprocess.Popen(command, env=environment) as process:
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        output = b"".join(process.stdout or [])
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise ValueError(f"failed: {' '.join(command)}")
-    return round(usage.ru_utime + usage.ru_stime), usage.ru_maxrss // 1024
+    return output, round(usage.ru_utime + usage.ru_stime), usage.ru_maxrss // 1024
 
 
 def measure(path: Path) -> Table:
     rows, text = [], path.read_bytes() + b"\n<|endoftext|>\n"
-    for copies in (1, 10, -(-data.SIZE // len(text))):  # the last is TinyStories' size
+    for copies in (1, 10, 30):
         with tempfile.TemporaryDirectory() as folder:
             repeated = Path(folder) / "repeated.txt"
             with repeated.open("wb") as file:
                 file.writelines([text] * copies)
-            seconds, peak = cost(["-c", PREPARE, str(repeated)], folder)
-            row = {"File, MB": round(copies * len(text) / 1e6), "Prepare, s": seconds}
-            row["Prepare, MB"] = peak
-            if copies > 10:
-                flags = ["--data", str(repeated), "--out", f"{folder}/out", "--steps", "100"]
-                _, training = cost([train.__file__, *flags, "--preset", "cpu"], folder)
-            rows.append(row | {"Train, MB": training if copies > 10 else ""})
+            alone, seconds, peak = cost(["-c", PREPARE, str(repeated)], folder)
+            flags = ["--data", str(repeated), "--out", f"{folder}/out", "--steps", "10"]
+            *_, training = cost([train.__file__, *flags, "--preset", "cpu"], folder)
+        rows.append(
+            {
+                "File, MB": round(copies * len(text) / 1e6),
+                "Prepare, s": seconds,
+                "Of which serial": round(float(alone)),
+                "Prepare, MB": peak,
+                "Train, MB": training,
+            }
+        )
     return rows

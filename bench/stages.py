@@ -10,7 +10,7 @@ import torch
 import sfdiff
 from sfdiff import BATCH, Request, SFDiff
 
-SCHEDULES = [(steps, lag) for steps in (4, 8, 16, 32) for lag in (0, 1, steps // 2, steps)]
+SCHEDULES = [(steps, lag) for steps in (4, 8, 16) for lag in (0, 1, steps // 2, steps)]
 
 
 def generator(model: SFDiff, seed: int) -> torch.Generator:

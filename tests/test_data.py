@@ -79,6 +79,17 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, contents, cause):
             prepare(tmp_path / "mine.txt")
 
 
+def test_many_processes_prepare_what_one_does_and_report_bad_files(tmp_path, monkeypatch):
+    path = write(tmp_path / "many.txt", "\n\n".join(toy.stories(2500)))
+    alone = prepare(path)
+    monkeypatch.setenv("SFDIFF_CACHE", str(tmp_path / "other"))
+    monkeypatch.setattr(data, "PARALLEL_BYTES", 0)
+    together = data.prepare([path], ("noun",), alone.tags)
+    assert (together.fingerprint, together.counts) == (alone.fingerprint, alone.counts)
+    with pytest.raises(ValueError, match="none.txt: the file is empty"):
+        data.prepare([path, write(tmp_path / "none.txt", "")], ("noun",), alone.tags)
+
+
 def test_a_folder_and_a_missing_file(tmp_path):
     with pytest.raises(ValueError, match="a folder"):
         prepare(tmp_path)
