@@ -17,11 +17,11 @@ from bench.quality import Judge
 from bench.report import Table
 from sfdiff import Request, SFDiff
 
-HEADLINE, EXPERIMENT = 224, 64  # stories in a row of a table
+HEADLINE, EXPERIMENT, SCHEDULE = 224, 64, 32  # stories in a row of a table
 
 
-def tell(model: SFDiff, steps: int = sfdiff.STEPS, lag: int = sfdiff.LAG) -> list[str]:
-    return [story.text for story in model.generate(n=EXPERIMENT, seed=0, steps=steps, lag=lag)]
+def tell(model: SFDiff, n: int, steps: int = sfdiff.STEPS, lag: int = sfdiff.LAG) -> list[str]:
+    return [story.text for story in model.generate(n=n, seed=0, steps=steps, lag=lag)]
 
 
 def matched_temperature(gpt: GPT, across: float) -> float:
@@ -37,7 +37,7 @@ def matched_temperature(gpt: GPT, across: float) -> float:
 def headline(
     judge: Judge, model: SFDiff, gpts: dict[str, GPT], real: list[str], training: Sequence[Path]
 ) -> Table:
-    ours = [story.text for story in model.generate(n=HEADLINE, seed=0)]
+    ours = tell(model, HEADLINE)
     sets = [("real stories", "", real[:HEADLINE]), ("SF-Diff", f"{sfdiff.TEMPERATURE}", ours)]
     for name, gpt in gpts.items():
         temperature = matched_temperature(gpt, quality.diversity(ours)["Across"])
@@ -84,7 +84,7 @@ def meaning(judge: Judge, model: SFDiff, real: list[str]) -> Table:
 
 def schedules(judge: Judge, model: SFDiff) -> Table:
     return [
-        {"Steps": steps, "Lag": lag} | judge.score(tell(model, steps, lag))
+        {"Steps": steps, "Lag": lag} | judge.score(tell(model, SCHEDULE, steps, lag))
         for steps, lag in stages.SCHEDULES
     ]
 
@@ -106,7 +106,10 @@ def paper(judge: Judge, variants: dict[str, SFDiff]) -> Table:
         ("four keyword classes", "four-classes", sfdiff.LAG),
         ("all three: the paper", "paper", 0),
     ]
-    return [{"Recipe": row} | judge.score(tell(variants[run], lag=lag)) for row, run, lag in rows]
+    return [
+        {"Recipe": row} | judge.score(tell(variants[run], EXPERIMENT, lag=lag))
+        for row, run, lag in rows
+    ]
 
 
 def patterns(judge: Judge, model: SFDiff, real: list[str]) -> Table:
