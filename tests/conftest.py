@@ -1,6 +1,7 @@
 import json
 import os
 
+import nltk
 import pytest
 import torch
 import toy
@@ -21,6 +22,7 @@ def offline(tmp_path_factory):
         file.write_text(json.dumps(contents))
         file.chmod(0o600)
     os.environ.update(NLTK_DATA=str(home), SFDIFF_CACHE=str(home / "cache"), OMP_NUM_THREADS="1")
+    nltk.data.path[:] = [str(home)]  # NLTK read the variable when it was imported
     os.environ["PYTHONIOENCODING"] = "utf-8"
     torch.set_num_threads(1)
 
