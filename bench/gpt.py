@@ -78,7 +78,7 @@ def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, pa
     model = GPT(*SHAPES[name], corpus.tags)
     trainer = train.Trainer(model, device, compiled=60 * minutes >= train.COMPILE_SECONDS)
     valid = [sfdiff.pad(b) for b in itertools.islice(data.batch_order(corpus.valid, 16, 0), 12)]
-    parts = [model, *trainer.optimizers]
+    parts: list[nn.Module | torch.optim.Optimizer] = [model, *trainer.optimizers]
     first, seconds, best = 0, 0.0, torch.inf
     resume = path.with_suffix(".resume")
     if resume.exists():
