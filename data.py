@@ -265,23 +265,30 @@ def encode(vocabulary: Vocabulary, story: str) -> tuple[list[bytes], dict[str, i
     return [np.array(piece, np.uint16).tobytes() for piece in cut(ids, counts)], dict(counts)
 
 
+def encode_all(
+    paths: Sequence[Path], vocabulary: Vocabulary
+) -> Iterator[tuple[list[bytes], dict[str, int]]]:
+    """`encode` every story, in order."""
+    work, stories = functools.partial(encode, vocabulary), read_stories(paths)
+    if sum(path.stat().st_size for path in paths) <= PARALLEL_BYTES:
+        yield from map(work, stories)
+        return
+    ignore_ctrl_c = signal.signal, (signal.SIGINT, signal.SIG_IGN)
+    with multiprocessing.Pool(min(8, os.cpu_count() or 1), *ignore_ctrl_c) as pool:
+        yield from pool.imap(work, stories, chunksize=1000)
+
+
 def labelled_pieces(
     paths: Sequence[Path], vocabulary: Vocabulary, counts: Counter[str]
 ) -> Iterator[tuple[bytes, str]]:
     """Yield (ids, "train" or "valid"). A checksum decides, so copies land on the same side."""
-    work, stories, held_out = functools.partial(encode, vocabulary), read_stories(paths), None
-    with contextlib.ExitStack() as stack:
-        encoded: Iterator[tuple[list[bytes], dict[str, int]]] = map(work, stories)
-        if sum(path.stat().st_size for path in paths) > PARALLEL_BYTES:
-            ignore_ctrl_c = signal.signal, (signal.SIGINT, signal.SIG_IGN)
-            pool = multiprocessing.Pool(min(8, os.cpu_count() or 1), *ignore_ctrl_c)
-            encoded = stack.enter_context(pool).imap(work, stories, chunksize=1000)
-        for pieces, story_counts in tqdm(encoded, "preparing", unit=" stories", leave=False):
-            counts.update(story_counts)
-            for raw in pieces:
-                bucket = zlib.crc32(raw) % 50
-                held_out = bucket if held_out is None else held_out  # a bucket that is never empty
-                yield raw, "valid" if bucket == held_out else "train"
+    encoded, held_out = encode_all(paths, vocabulary), None
+    for pieces, story_counts in tqdm(encoded, "preparing", unit=" stories", leave=False):
+        counts.update(story_counts)
+        for raw in pieces:
+            bucket = zlib.crc32(raw) % 50
+            held_out = bucket if held_out is None else held_out  # a bucket that is never empty
+            yield raw, "valid" if bucket == held_out else "train"
 
 
 def write_corpus(paths: Sequence[Path], vocabulary: Vocabulary, folder: Path) -> None:
