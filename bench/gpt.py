@@ -75,8 +75,8 @@ def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, pa
     The loss is checked 20 times, and an interrupted run goes on from the last check.
     """
     torch.manual_seed(0)
-    model = GPT(*SHAPES[name], corpus.tags)
-    trainer = train.Trainer(model, device, compiled=60 * minutes >= train.COMPILE_SECONDS)
+    model, budget = GPT(*SHAPES[name], corpus.tags), 60 * minutes
+    trainer = train.Trainer(model, device, compiled=budget >= train.COMPILE_SECONDS)
     valid = [sfdiff.pad(b) for b in itertools.islice(data.batch_order(corpus.valid, 16, 0), 12)]
     parts: list[nn.Module | torch.optim.Optimizer] = [model, *trainer.optimizers]
     first, seconds, best = 0, 0.0, torch.inf
@@ -87,7 +87,7 @@ def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, pa
         for part, state in zip(parts, saved["states"], strict=True):
             part.load_state_dict(state)
     batches = data.batch_order(corpus.train, train.PRESETS["cpu"].batch, 0, skip=first)
-    step, budget = first, 60 * minutes
+    step = first
     for check in range(int(20 * seconds / budget) + 1, 21):
         while seconds < budget * check / 20:
             started = time.perf_counter()
