@@ -82,7 +82,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("-n", type=int, default=1, help="number of stories")
     add("--seed", type=int, help="default: a new one each time")
     add("--steps", type=int, default=sfdiff.STEPS, help="denoising steps (default: %(default)s)")
-    add("--lag", type=int, help=f"passes between blocks, from 0 to steps (default: {sfdiff.LAG})")
+    add("--lag", type=int, default=sfdiff.LAG, help="between blocks (default: %(default)s)")
     add("--temperature", type=float, default=sfdiff.TEMPERATURE, help="the filler's; 0 is greedy")
     add("--trace", action="store_true", help="show every pass of the first story")
     add("--json", action="store_true", help="print one JSON object for each story")

@@ -49,7 +49,7 @@ class Config:
     loss: str = "ce"  # cross-entropy; "eps" is the paper's Eq. 1
 
 
-STEPS, LAG, TEMPERATURE = 8, 2, 0.6  # the sampler's defaults
+STEPS, LAG, TEMPERATURE = 8, 1, 0.6  # the sampler's defaults
 MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
 
 # ------------------------------------------------------------------------------------------------
@@ -176,7 +176,7 @@ def zero_linear(inputs: int, outputs: int) -> nn.Linear:
 def rotary(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
     """(B, T) positions -> the cosines and sines, (B, 1, T, D/H), that `rotate` applies."""
     half = config.width // config.heads // 2
-    speeds = 2000.0 ** -(torch.arange(half, device=positions.device) / half)
+    speeds = torch.logspace(0, 1 / half - 1, half, base=2000, device=positions.device)
     angles = positions[:, None, :, None] * torch.cat([-speeds, speeds])
     return angles.cos(), angles.sin()
 
@@ -245,14 +245,14 @@ class Layer(nn.Module):
 
 
 class Head(nn.Module):
-    """(..., D) -> logits: scores each word by its row in the table that also embeds it."""
+    """(..., D) -> (..., D). A word's logit is its product with the row that embeds the word."""
 
     def __init__(self, config: Config):
         super().__init__()
         self.out = zero_linear(config.width, config.width)
 
-    def forward(self, x: Tensor, table: Tensor) -> Tensor:
-        return F.linear(self.out(norm(x)) / math.sqrt(x.shape[-1]), table).float()
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(norm(x)) / math.sqrt(x.shape[-1])
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -278,7 +278,9 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
 MAX_SIGNAL = 5.0
-SHARPNESS = 1.5  # when sampling, context counts this many times. Much more, and stories loop
+GUIDANCE = 0.5  # when sampling, the weight of a second opinion: see `Scaffolder.denoise`
+NOISE = 0.85  # when sampling, the size of ε. Less gives likelier keywords, and less variety
+END_PENALTY = 2.0  # those two end stories early, and this restores the length of real ones
 GAP = 4  # a slot is shown this many words of the pattern before it
 
 
@@ -363,6 +365,17 @@ def gaps_of(pattern: Sequence[int], slots: int) -> Tensor:
     return torch.tensor(gaps[:slots])
 
 
+class Candidates(NamedTuple):
+    """The words that slots choose among. Sampling leaves out the fillers, which halves V."""
+
+    log_prior: Tensor  # (V,)
+    u: Tensor  # (V, E) unit vectors
+    table: Tensor  # (V, D)
+
+    def evidence(self, y: Tensor) -> Tensor:
+        return self.log_prior + y @ self.u.T  # (B, N, V)
+
+
 class Scaffolder(nn.Module):
     log_prior: Tensor
 
@@ -381,8 +394,9 @@ class Scaffolder(nn.Module):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.scaffolder_layers))
         self.head, self.next_head = Head(config), Head(config)
 
-    def embeddings(self) -> Tensor:
-        return F.normalize(self.directions, dim=1)  # (V, E): the unit vector u of every word
+    def candidates(self, words: Tensor | slice = slice(None)) -> Candidates:
+        u = F.normalize(self.directions[words], dim=1)
+        return Candidates(self.log_prior[words], u, self.word_table.weight[words])
 
     def forward(
         self,
@@ -392,17 +406,17 @@ class Scaffolder(nn.Module):
         noisy_slots: Tensor,  # (N,) the slot numbers of the noisy copy
         group_start: Tensor,  # (B, N)
         template: Template,
+        candidates: Candidates,
         caches: Sequence[Cache] = (),  # clean slots that these already hold are not computed again
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The context and the evidence of the noisy slots, and the states of the clean ones."""
+    ) -> tuple[Tensor, Tensor]:
+        """The context of each noisy slot, and each clean slot's forecast of the slot after it."""
         cached, count = caches[0].length if caches else 0, len(noisy_slots)
         clean_slots = torch.arange(scaffold.shape[1], device=y.device)
         slots = torch.cat([clean_slots[cached:], noisy_slots])
 
         # A noisy slot enters as the average of the words it may be, judging by y alone,
         # plus y itself (scaled to a steady size) and r (as cosines, like a position).
-        evidence = self.log_prior + y @ self.embeddings().T  # (B, N, V)
-        x = evidence.softmax(-1) @ self.word_table.weight  # (B, N, D)
+        x = candidates.evidence(y).softmax(-1) @ candidates.table  # (B, N, D)
         level = torch.cos(r[..., None] * torch.linspace(0.2, 4, 16, device=y.device))
         x = x + self.noise_in(torch.cat([y / (1 + r[..., None] ** 2), level], -1))
         pinned = template.pinned[:, noisy_slots]
@@ -417,40 +431,37 @@ class Scaffolder(nn.Module):
         rotation = rotary(slots[None], self.config)
         for layer, cache in itertools.zip_longest(self.layers, caches):
             x = layer(x, rotation, mask, cache)
-        for cache in caches:
-            cache.length = len(clean_slots)  # the noisy slots will change, so forget them
-        context = self.head(x[:, -count:], self.word_table.weight)  # (B, N, V)
-        return context, evidence, x[:, :-count]
+        return self.head(x[:, -count:]), self.next_head(x[:, :-count])  # (B, N, D), (B, C, D)
 
     def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
-        """The denoising loss, and a GPT's loss on the clean copy, which speeds up learning."""
-        u = F.embedding(scaffold, self.embeddings())  # (B, K, E)
+        """The denoising loss, and a GPT's loss on the clean copy."""
+        words = self.candidates()
+        u = F.embedding(scaffold, words.u)  # (B, K, E)
         y = add_noise(u, noise.r, noise.epsilon)
         slots = torch.arange(scaffold.shape[1], device=y.device)
-        context, evidence, states = self(scaffold, y, noise.r, slots, noise.group_start, template)
+        context, forecast = self(scaffold, y, noise.r, slots, noise.group_start, template, words)
+        logits = context @ words.table.T + words.evidence(y)  # (B, K, V)
         targets = scaffold.masked_fill(template.pinned != PAD, PAD)
         if self.config.loss == "ce":
-            denoising = cross_entropy(context + evidence, targets)
+            denoising = cross_entropy(logits, targets)
         else:
             # Eq. 1 is the squared error of a guess at ε. A guess û at u implies the guess
             # (y - r²·û)/r at ε, which is off by r·(u - û).
-            guess = (context + evidence).softmax(-1) @ self.embeddings()
-            error = noise.r**2 * (guess - u).square().sum(-1)
+            error = noise.r**2 * (logits.softmax(-1) @ words.u - u).square().sum(-1)
             denoising = (error * (targets != PAD)).sum() / (targets != PAD).sum().clamp(min=1)
-        following = self.next_head(states[:, :-1], self.word_table.weight) + self.log_prior
+        following = forecast[:, :-1] @ words.table.T + words.log_prior
         return denoising, cross_entropy(following, scaffold[:, 1:])
 
     @torch.inference_mode()
     def denoise(
         self,
-        template: Template,
-        banned: Tensor,  # (K, V) the words that each slot may not be
+        request: Request,
         stories: int,
         steps: int,
         lag: int,
         rng: torch.Generator,
-        sharpness: float = SHARPNESS,
         use_cache: bool = True,
+        until_end: bool = True,  # otherwise fill every slot, and never wait for a GPU's answer
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the best guess at the scaffold, (B, K), and its confidence after every pass.
 
@@ -464,44 +475,56 @@ class Scaffolder(nn.Module):
 
         SingleBD is block diffusion, one block at a time. MultiBD (arXiv 2606.29215) overlaps them.
         """
-        device, slots = rng.device, len(banned)
-        template = Template(*(part.to(device).repeat_interleave(stories, 0) for part in template))
-        scaffold, banned = template.pinned.clone(), banned.to(device)
-        free, confidence = scaffold == PAD, (scaffold != PAD).float()
-        blocks = torch.arange(slots, device=device) // self.config.block
-        blocks = blocks - blocks[free.any(0)][0]  # negative where the prompt fills the block
+        device, block, slots = rng.device, self.config.block, len(request.banned)
+        template = Template(*(part.expand(stories, *part.shape[1:]) for part in request.template))
+        words, banned = self.candidates(request.allowed), request.banned[:, request.allowed]
+        bias = torch.where(banned, -math.inf, -END_PENALTY * (request.allowed == END))  # (K, V)
+        scaffold, free = template.pinned.clone(), template.pinned == PAD
+        confidence = 1 - free.float()
         # r before each step. Little is decided between 0 and 1, so one step crosses that range.
         levels = F.pad(torch.linspace(1, MAX_SIGNAL, steps, device=device), (1, 0))
         y = torch.zeros(stories, slots, self.config.diffusion_width, device=device)  # r = 0
         caches = [Cache() for _ in self.layers] if use_cache else []
-        embeddings = self.embeddings()
-        if (template.wanted != PAD).any():  # sharpened, wanted words would crowd out all others
-            sharpness = 1.0
+        needed, given = slots // block, request.first_free // block  # the prompt fills `given`
+        taken = [steps] * given + [0] * (needed - given)  # the steps that each block has taken
 
-        for now in itertools.count():
-            step = torch.where(blocks < 0, steps, now - lag * blocks)  # (K,)
-            first, last = int((step >= steps).sum()), int((step >= 0).sum())
-            finished, active = scaffold[:, :first], slice(first, last)
-            if first == slots or (finished == END).any(1).all():
-                return
-            r = levels[step[active]].expand(stories, -1)  # (B, N)
-            noisy = torch.arange(first, last, device=device)
-            start = torch.full_like(r, first)  # the active blocks are one group
-            context, evidence, _ = self(finished, y[:, active], r, noisy, start, template, caches)
-            logits = (sharpness * context + evidence).masked_fill(banned[active], -math.inf)
-            posterior = logits.softmax(-1)  # (B, N, V)
+        while (done := taken.count(steps)) < needed:
+            begun = min(1 + sum(n >= lag for n in taken), needed)
+            first, last = done * block, begun * block
+            active, noisy = slice(first, last), torch.arange(first, last, device=device)
+            step = torch.cat([noisy.new_full((block,), n) for n in taken[done:begun]])  # (N,)
+            r = levels[step].expand(stories, -1)  # (B, N)
+            group = torch.full_like(r, first)  # the active blocks are one group
+            guess = scaffold[:, :last]  # from the last pass; PAD in a block that is just begun
+            context, forecast = self(guess, y[:, active], r, noisy, group, template, words, caches)
+            for cache in caches:  # keep what is final, but for one slot whose forecast is needed
+                cache.length = max(first - 1, 0)
+
+            # Guidance. The clean copy has read our guesses as a GPT would, and it knows better than
+            # the denoiser what follows what. So each slot also heeds the slot before it.
+            forecast = forecast * (guess != PAD)[:, -forecast.shape[1] :, None]
+            advice = F.pad(forecast, (0, 0, 1, 0))[:, -len(noisy) - 1 : -1]  # (B, N, D)
+            context = (context + GUIDANCE * advice) @ words.table.T + bias[active]  # (B, N, V)
+            posterior = (context + words.evidence(y[:, active])).softmax(-1)
 
             # Take `gain` more looks at u, with the mean guess û standing in for it: the step of a
             # DDPM. The looks' noise is the only randomness. It tips a slot towards one word, and
             # taking the mean leaves the slot free to change until its neighbours are clear too.
-            gain = (levels[step[active] + 1] ** 2 - r**2)[..., None]
-            epsilon = torch.randn(y[:, active].shape, generator=rng, device=device)
-            y[:, active] += gain * (posterior @ embeddings) + gain.sqrt() * epsilon
+            gain = (levels[step + 1] ** 2 - r**2)[..., None]
+            epsilon = NOISE * torch.randn(y[:, active].shape, generator=rng, device=device)
+            y[:, active] += gain * (posterior @ words.u) + gain.sqrt() * epsilon
+            taken[done:begun] = [n + 1 for n in taken[done:begun]]
 
-            probability, word = posterior.max(-1)  # after a block's last step, this is final
-            scaffold[:, active] = word.where(free[:, active], scaffold[:, active])
+            # After a block's last step, this guess is final.
+            probability, best = (context + words.evidence(y[:, active])).softmax(-1).max(-1)
+            scaffold[:, active] = request.allowed[best].where(free[:, active], guess[:, active])
             confidence[:, active] = probability.where(free[:, active], 1.0)
             yield scaffold[:, :last], confidence[:, :last]
+
+            # Blocks behind an END wait, and go on only if that guess changes.
+            if until_end and lag:
+                before_end = ((scaffold == END).cumsum(1) == 0).sum(1)  # (B,) slots
+                needed = min(int(before_end.max()) // block + 1, len(taken))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -581,6 +604,7 @@ def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
 class Memory(NamedTuple):
     """The scaffold as the filler reads it. It is computed once for each story."""
 
+    scaffold: Tensor  # (B, K)
     ahead: Tensor  # (B, K + 1, D) each slot with the slots after it
     keys_and_values: list[tuple[Tensor, Tensor]]  # for each layer's cross-attention
     mask: Tensor  # (B, 1, 1, K + 1)
@@ -602,7 +626,7 @@ class Filler(nn.Module):
         ahead = self.ahead_in(self.word_table(windows).flatten(2))
         rotation = rotary(torch.arange(ahead.shape[1], device=ahead.device)[None], self.config)
         keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in self.crosses]
-        return Memory(ahead, keys_and_values, windows[:, None, None, :, 0] != PAD)
+        return Memory(scaffold, ahead, keys_and_values, windows[:, None, None, :, 0] != PAD)
 
     def forward(
         self, inputs: Inputs, memory: Memory, mask: Tensor, caches: Sequence[Cache] = ()
@@ -615,12 +639,42 @@ class Filler(nn.Module):
         for i, (cross, layer) in enumerate(zip(self.crosses, self.layers, strict=True)):
             x = x + cross(norm(x), in_scaffold, *memory.keys_and_values[i], memory.mask)
             x = layer(x, in_story, mask, caches[i] if caches else None)
-        return self.head(x, self.word_table.weight[: self.vocabulary.first_keyword])
+        return self.head(x) @ self.word_table.weight[: self.vocabulary.first_keyword].T
 
     def loss(self, scaffold: Tensor, inputs: Inputs, pattern: Tensor) -> Tensor:
         """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
         logits = self(inputs, self.read(scaffold), filler_mask(inputs))
         return cross_entropy(logits[:, :-1], pattern[:, 1:])
+
+    def step(
+        self,
+        state: Tensor,  # (3, B, S) the word, cursor and position of S sentences in each story
+        seen: Tensor,  # (B, cached) which places in the cache hold a word of the story
+        memory: Memory,
+        caches: Sequence[Cache],
+        temperature: float,
+        rng: torch.Generator,
+    ) -> tuple[Tensor, Tensor]:
+        """One pass: (B, S, 2) each sentence's next two choices, and `seen` after it.
+
+        A sentence is fed its last word, and also its next keyword, on the bet that it will choose
+        BLANK. If so, the choice after that is ready too. If not, the second choice is PAD, and the
+        keyword stays hidden in the cache. This is speculative decoding, with a free draft.
+        """
+        word, cursor, position = state
+        bet = memory.scaffold.gather(1, cursor)
+        bet = bet.masked_fill(bet < SENTENCE_ENDS.stop, PAD)  # nothing follows a sentence's end
+        fed = torch.cat([state, torch.stack([bet, cursor + 1, position + 1])], 2)  # (3, B, 2·S)
+
+        seen, count = torch.cat([seen, word != PAD], 1), word.shape[1]
+        own_bet = torch.eye(2 * count, dtype=torch.bool, device=seen.device)[:, count:]
+        mask = [seen[:, None].expand(-1, 2 * count, -1), own_bet.expand(len(seen), -1, -1)]
+        inputs = Inputs(fed[0], fed[1], fed[2], turn=torch.zeros_like(fed[0]))
+        logits = self(inputs, memory, torch.cat(mask, 2)[:, None], caches)
+        choices = BLANK + pick(logits[..., BLANK:], temperature, rng)  # no <unk>, no <space>
+        first, second = choices.chunk(2, 1)
+        won = (first == BLANK) & (bet != PAD)
+        return torch.stack([first, second.where(won, PAD)], 2), torch.cat([seen, won], 1)
 
     @torch.inference_mode()
     def write(
@@ -647,23 +701,23 @@ class Filler(nn.Module):
             stories.append(sentences)
 
         before = Inputs(*(column[:, :-1].expand(len(stories), -1).to(device) for column in given))
-        seen = before.word != PAD  # (B, cached) which places in the cache hold a word
+        seen = before.word != PAD
         if len(prompt) > 1:
             self(before, memory, filler_mask(before), caches)
             yield stories
 
         while any(sentence.is_open() for story in stories for sentence in story):
             rows = [[sentence for sentence in story if sentence.is_open()] for story in stories]
-            words = pad([[sentence.word for sentence in row] for row in rows]).to(device)
-            cursors = pad([[sentence.cursor for sentence in row] for row in rows]).to(device)
-            positions = pad([[sentence.position for sentence in row] for row in rows]).to(device)
-            seen = torch.cat([seen, words != PAD], 1)
-            inputs = Inputs(words, cursors, positions, torch.zeros_like(words))
-            logits = self(inputs, memory, seen[:, None, None], caches)
-            choices = BLANK + pick(logits[..., BLANK:], temperature, rng)  # no <unk>, no <space>
+            words = pad([[sentence.word for sentence in row] for row in rows])
+            cursors = pad([[sentence.cursor for sentence in row] for row in rows])
+            positions = pad([[sentence.position for sentence in row] for row in rows])
+            state = torch.stack([words, cursors, positions]).to(device)
+            choices, seen = self.step(state, seen, memory, caches, temperature, rng)
             for row, chosen, scaffold in zip(rows, choices.tolist(), scaffolds, strict=True):
-                for sentence, choice in zip(row, chosen, strict=False):
-                    sentence.append(choice, scaffold)
+                for sentence, (first, second) in zip(row, chosen, strict=False):
+                    sentence.append(first, scaffold)
+                    if second != PAD:
+                        sentence.append(second, scaffold)
             yield stories
 
 
@@ -708,15 +762,21 @@ class Request:
         slots = (given // block + 1) * block if pattern else MAX_SLOTS
         if pattern and not prompt.strip():  # after <begin>, a first blank tends to be "time"
             ids["<begin>"] = PERIOD
-        self.template = Template(
+        template = Template(
             pinned=pad([[ids[word] if word else PAD for word in self.typed]], slots),
             gaps=gaps_of(split([ids[word] for word in words], is_slot)[1], slots)[None],
             wanted=pad([[ids[word] for word in wanted]], MAX_WANTED),
         )
-        self.banned = ~torch.tensor(vocabulary.is_keyword).repeat(slots, 1)  # (K, V)
-        self.banned[:, [BEGIN, BREAK]] = True
-        self.banned[: given + MIN_SLOTS, END] = True
-        self.banned[self.blanks] = ~torch.tensor(vocabulary.is_content)
+        banned = ~torch.tensor(vocabulary.is_keyword).repeat(slots, 1)
+        banned[:, [BEGIN, BREAK]] = True
+        banned[: given + MIN_SLOTS, END] = True
+        banned[self.blanks] = ~torch.tensor(vocabulary.is_content)
+
+        device = model.scaffolder.log_prior.device
+        self.template = Template(*(part.to(device) for part in template))
+        self.banned = banned.to(device)  # (K, V) the words that each slot may not be
+        self.allowed = (~self.banned).any(0).nonzero()[:, 0]  # the ids that some slot may be
+        self.first_free = [*self.typed, ""].index("")
 
     def finish(self, scaffold: list[int]) -> list[int]:
         """Cut a denoised scaffold where the pattern ends, or else after its last whole sentence."""
@@ -783,9 +843,9 @@ class SFDiff(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and (scaffolder loss, filler loss) to report."""
-        denoising, following = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
+        denoising, forecasting = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
         filling = self.filler.loss(batch.scaffold, batch.inputs, batch.pattern)
-        return denoising + 0.3 * following + filling, torch.stack([denoising, filling]).detach()
+        return denoising + 0.3 * forecasting + filling, torch.stack([denoising, filling]).detach()
 
     def generate(
         self,
@@ -796,7 +856,7 @@ class SFDiff(nn.Module):
         n: int = 1,
         seed: int | None = None,
         steps: int = STEPS,
-        lag: int | None = None,
+        lag: int = LAG,
         temperature: float = TEMPERATURE,
         watch: Callable[[str, list[tuple[str, float]]], None] | None = None,
     ) -> list[Story]:
@@ -805,7 +865,6 @@ class SFDiff(nn.Module):
         After each pass, `watch` gets the stage's name and the first story's slots or sentences,
         each with a number from 0 to 1 that says how settled it is.
         """
-        lag = min(LAG, steps) if lag is None else lag
         for name, value, low, high in [
             ("n", n, 1, MAX_STORIES),
             ("steps", steps, 1, MAX_STEPS),
@@ -822,8 +881,7 @@ class SFDiff(nn.Module):
         stories: list[Story] = []
         while size := min(n - len(stories), BATCH):
             started, passes = time.perf_counter(), 0
-            plans = self.scaffolder.denoise(request.template, request.banned, size, steps, lag, rng)
-            for guess, confidence in plans:
+            for guess, confidence in self.scaffolder.denoise(request, size, steps, lag, rng):
                 passes += 1
                 if watch and not stories:
                     slots = request.spell_scaffold(guess[0].tolist())

@@ -222,6 +222,15 @@ def restore(args: argparse.Namespace) -> dict[str, Any]:
     return saved
 
 
+def with_keyword_tags(model: SFDiff, keyword_tags: tuple[str, ...]) -> SFDiff:
+    """The same weights under another split. That changes the words' ids, so their rows move."""
+    new = SFDiff(replace(model.config, keyword_tags=keyword_tags), model.vocabulary.tags)
+    old_ids, weights = model.vocabulary.encode(new.vocabulary.words), model.state_dict()
+    by_word = [name for name in weights if re.search("table|directions|log_prior", name)]
+    new.load_state_dict(weights | {name: weights[name][old_ids] for name in by_word})
+    return new
+
+
 def build(args: argparse.Namespace, saved: dict[str, Any]) -> tuple[SFDiff, data.Corpus]:
     """The model to train (new, resumed or from --init), and its data."""
     preset = PRESETS[args.preset]
@@ -233,12 +242,11 @@ def build(args: argparse.Namespace, saved: dict[str, Any]) -> tuple[SFDiff, data
     if saved or args.init:
         source = None if args.init == "bundled" else args.init
         model = sfdiff.load(args.out / "resume.pt" if saved else source).train()
+        if args.loss not in (None, model.config.loss):
+            raise ValueError("--init keeps the checkpoint's own --loss")
+        if new_split := args.keyword_tags not in (None, model.config.keyword_tags):
+            model = with_keyword_tags(model, args.keyword_tags)
         config = model.config
-        if args.keyword_tags not in (None, config.keyword_tags) or args.loss not in (
-            None,
-            config.loss,
-        ):
-            raise ValueError("--init keeps the checkpoint's own --keyword-tags and --loss")
         corpus = data.prepare(args.data, config.keyword_tags, model.vocabulary.tags)
         if saved and corpus.fingerprint != saved["fingerprint"]:
             raise ValueError("the run was trained on other data; to change data, use --init")
@@ -246,7 +254,8 @@ def build(args: argparse.Namespace, saved: dict[str, Any]) -> tuple[SFDiff, data
         tags = args.keyword_tags or preset.config.keyword_tags
         config = replace(preset.config, keyword_tags=tags, loss=args.loss or "ce")
         corpus = data.prepare(args.data, tags, preset.vocabulary)
-        model = SFDiff(config, corpus.tags)
+        model, new_split = SFDiff(config, corpus.tags), True
+    if new_split:
         model.scaffolder.log_prior.copy_(data.log_prior(corpus.train, model.vocabulary, config))
     args.keyword_tags, args.loss = config.keyword_tags, config.loss
     return model, corpus

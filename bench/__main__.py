@@ -15,7 +15,7 @@ import torch
 import data
 import sfdiff
 import train
-from bench import experiments, gpt, report, scale, speed
+from bench import experiments, gpt, graphs, report, scale, speed
 from bench.quality import Judge
 from sample import choose_device, one_line_errors
 
@@ -34,7 +34,7 @@ def parse() -> argparse.Namespace:
     add("--data", type=Path, required=True, help="the stories that the checkpoint was trained on")
     add("--valid", type=Path, required=True, help="at least 224 other real stories")
     add("--checkpoint", type=Path, default=sfdiff.BUNDLED, help="of the cpu preset")
-    add("--minutes", type=float, default=40, help="of training for gpt; small-gpt gets half")
+    add("--minutes", type=float, default=140, help="of training for gpt; small-gpt gets half")
     add("--short", type=float, default=8, help="minutes for each variant of SF-Diff")
     add("--runs", type=Path, default=Path("runs"), help="where trained models are kept")
     add("--only", nargs="*", metavar="TABLE", help="measure only these; none: redraw the docs")
@@ -79,6 +79,8 @@ def main() -> None:
         "quality": lambda: experiments.headline(judge(), model, gpts(), real, [args.data]),
         "meaning": lambda: experiments.meaning(judge(), model, real),
         "schedules": lambda: experiments.schedules(judge(), model),
+        "sampler": lambda: experiments.sampler(judge(), model, real),
+        "bundled": lambda: experiments.bundled(judge(), device),
         "corruption": lambda: experiments.corruption(judge(), model, real),
         "paper": lambda: experiments.paper(judge(), variants()),
         "patterns": lambda: experiments.patterns(judge(), model, real),
@@ -91,6 +93,9 @@ def main() -> None:
         "training": lambda: speed.training(model, corpus(), device),
         "scale": lambda: scale.measure(args.data),
     }
+    if device.type == "cuda":
+        rng = torch.cuda.default_generators[torch.cuda.current_device()]
+        tables["graphs"] = lambda: graphs.latency(model, gpts(), rng)
     if unknown := set(args.only or []) - set(tables):
         raise ValueError(f"no table {', '.join(unknown)}; choose among {', '.join(tables)}")
     for name in tables if args.only is None else args.only:

@@ -12,6 +12,7 @@ import sfdiff
 from bench.gpt import GPT
 from bench.report import DOCS
 from bench.speed import words_in
+from bench.stages import generator
 
 SEED, FRAMES, COLUMNS, LINES = 0, 70, 54, 22
 LETTER, LINE, MARGIN = 8, 18, 16  # pixels
@@ -44,7 +45,7 @@ def run_gpt(gpt: GPT, temperature: float, length: int) -> Run:
     """Of the stories that the GPT ends by itself, the one nearest to `length` words."""
     runs = []
     for seed in range(12):
-        started, written = time.perf_counter(), gpt.write(1, seed, temperature)
+        started, written = time.perf_counter(), gpt.write(1, generator(gpt, seed), temperature)
         runs.append([(int(word), 1000 * (time.perf_counter() - started)) for word in written])
     passes = min(runs, key=lambda run: abs(len(run) - length))
     words = [(text, INK) for text in sfdiff.spell([gpt.vocabulary.words[i] for i, _ in passes])]

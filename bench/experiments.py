@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -15,6 +16,7 @@ from bench import quality, stages
 from bench.gpt import GPT
 from bench.quality import Judge
 from bench.report import Table
+from bench.speed import words_in
 from sfdiff import Request, SFDiff
 
 HEADLINE, EXPERIMENT, SCHEDULE = 224, 64, 32  # stories in a row of a table
@@ -26,12 +28,13 @@ def tell(model: SFDiff, n: int, steps: int = sfdiff.STEPS, lag: int = sfdiff.LAG
 
 def matched_temperature(gpt: GPT, across: float) -> float:
     """Bisect for the temperature at which the GPT's stories differ as much as SF-Diff's do."""
-    low, high = 0.3, 1.1
-    for _ in range(5):
+    low, high = 0.48, 1.12
+    for _ in range(6):
         middle = (low + high) / 2
-        too_alike = quality.diversity(gpt.tell(96, 1, middle))["Across"] < across
+        openings = gpt.tell(HEADLINE, 0, middle, limit=120)
+        too_alike = quality.diversity(openings)["Across"] < across
         low, high = (middle, high) if too_alike else (low, middle)
-    return round((low + high) / 2, 2)
+    return round((low + high) / 2, 3)
 
 
 def headline(
@@ -86,6 +89,26 @@ def schedules(judge: Judge, model: SFDiff) -> Table:
     return [
         {"Steps": steps, "Lag": lag} | judge.score(tell(model, SCHEDULE, steps, lag))
         for steps, lag in stages.SCHEDULES
+    ]
+
+
+def sampler(judge: Judge, model: SFDiff, real: list[str]) -> Table:
+    """The sampler's three adjustments, switched off one at a time and then together."""
+    plain = {"GUIDANCE": 0.0, "NOISE": 1.0, "END_PENALTY": 0.0}
+    sets = {"real stories": real[:EXPERIMENT], "defaults": tell(model, EXPERIMENT)}
+    for names in [*([name] for name in plain), list(plain)]:
+        with patch.dict(vars(sfdiff), {name: plain[name] for name in names}):
+            sets[", ".join(f"{name} = {plain[name]:g}" for name in names)] = tell(model, EXPERIMENT)
+    return [
+        {"Sampler": name} | judge.score(texts) | {"Words": sum(map(words_in, texts)) // len(texts)}
+        for name, texts in sets.items()
+    ]
+
+
+def bundled(judge: Judge, device: torch.device) -> Table:
+    return [
+        {"Checkpoint": path.name} | judge.score(tell(sfdiff.load(path, str(device)), EXPERIMENT))
+        for path in sorted(sfdiff.BUNDLED.parent.glob("*.pt"), reverse=True)
     ]
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import data
 import sfdiff
 import train
+from bench.stages import generator
 from sfdiff import BEGIN, END, PAD, UNK, Cache, Config
 
 SHAPES = {"gpt": (256, 6), "small-gpt": (192, 4)}  # (width, layers): SF-Diff's size, the filler's
@@ -36,22 +37,24 @@ class GPT(nn.Module):
         x = self.word_table(words)
         for layer, cache in itertools.zip_longest(self.layers, caches or []):
             x = layer(x, rotation, mask, cache)
-        return self.head(x, self.word_table.weight)
+        return self.head(x) @ self.word_table.weight.T
 
     def forward(self, words: Tensor) -> tuple[Tensor, Tensor]:
         loss = sfdiff.cross_entropy(self.logits(words[:, :-1]), words[:, 1:])
         return loss, loss.detach()[None]
 
     @torch.inference_mode()
-    def write(self, n: int, seed: int, temperature: float, length: int = 0) -> Iterator[Tensor]:
+    def write(
+        self, n: int, rng: torch.Generator, temperature: float, length: int = 0
+    ) -> Iterator[Tensor]:
         """Yield the (B,) next words after each pass: until all have ended, or exactly `length`."""
-        device = self.word_table.weight.device
-        rng = torch.Generator(device).manual_seed(seed)
+        device = rng.device
         caches = [Cache() for _ in self.layers]
         word = torch.full((n,), BEGIN, device=device)
         ended = word == END
         banned = torch.zeros(len(self.vocabulary.words), device=device)
-        banned[[PAD, UNK, BEGIN] + [END] * bool(length)] = -torch.inf
+        for i in [PAD, UNK, BEGIN] + [END] * bool(length):
+            banned[i].fill_(-torch.inf)
         for _ in range(length or data.MAX_WORDS):
             word = sfdiff.pick(self.logits(word[:, None], caches)[:, 0] + banned, temperature, rng)
             yield word
@@ -59,10 +62,14 @@ class GPT(nn.Module):
             if not length and ended.all():
                 return
 
-    def tell(self, n: int, seed: int, temperature: float) -> list[str]:
+    def tell(self, n: int, seed: int, temperature: float, limit: int | None = None) -> list[str]:
+        """`n` stories, or the first `limit` words of the same stories."""
         stories = []
         for start in range(0, n, sfdiff.BATCH):
-            words = self.write(min(sfdiff.BATCH, n - start), 1000 * seed + start, temperature)
+            rng = generator(self, 1000 * seed + start)
+            words = itertools.islice(
+                self.write(min(sfdiff.BATCH, n - start), rng, temperature), limit
+            )
             for ids in torch.stack(list(words), 1).tolist():
                 story = [self.vocabulary.words[i] for i in itertools.takewhile(END.__ne__, ids)]
                 stories.append("".join(sfdiff.spell(story)))

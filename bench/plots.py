@@ -51,7 +51,7 @@ def quality_and_latency(results: dict[str, Table]) -> Figure:
 @torch.no_grad()
 def embeddings(model: sfdiff.SFDiff) -> Figure:
     """y/r² for five kinds of keyword, on the plane that best separates the kinds."""
-    everything, ids = model.scaffolder.embeddings().cpu(), model.vocabulary.ids
+    everything, ids = model.scaffolder.candidates().u.cpu(), model.vocabulary.ids
     groups = {name: torch.tensor([ids[w] for w in words.split()]) for name, words in GROUPS.items()}
     centres = torch.stack([everything[group].mean(0) for group in groups.values()])
     plane = torch.linalg.svd(centres - centres.mean(0)).Vh[:2].T  # (E, 2)

@@ -23,7 +23,7 @@ from bench.gpt import GPT
 from bench.report import Table
 from sfdiff import END, Request, SFDiff
 
-STORIES = 30
+STORIES = 100
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -41,50 +41,63 @@ def words_in(text: str) -> int:
     return len(sfdiff.tokenize(text))
 
 
+def gpt_words(gpt: GPT, words: int, n: int = 1) -> list[list[int]]:
+    return torch.stack(list(gpt.write(n, stages.generator(gpt, 0), 0.7, words))).tolist()
+
+
 def gpt_ms(gpt: GPT, words: int, n: int = 1) -> float:
-    return timed(lambda: torch.stack(list(gpt.write(n, 0, 0.7, words))).tolist())[0]
+    return timed(partial(gpt_words, gpt, words, n))[0]
 
 
-def latency(model: SFDiff, gpts: dict[str, GPT]) -> Table:
-    """Each GPT writes exactly as many words as SF-Diff just did."""
-    ms: dict[str, list[float]] = {name: [] for name in ["SF-Diff", *gpts]}
-    rates, passes = copy.deepcopy(ms), copy.deepcopy(ms)
+def race(tell: Callable[[int], tuple[int, int]], rivals: dict[str, Callable[[int], Any]]) -> Table:
+    """`tell` maps a seed to SF-Diff's (words, passes). Each rival then writes as many words."""
+    ms: dict[str, list[float]] = {name: [] for name in ["SF-Diff", *rivals]}
+    passes = copy.deepcopy(ms)
     for seed in range(-3, STORIES):
-        took, (story,) = timed(partial(model.generate, seed=seed))
-        words = words_in(story.text)
-        results = {name: (gpt_ms(gpt, words), words) for name, gpt in gpts.items()}
-        for name, (took_ms, calls) in (results | {"SF-Diff": (took, story.passes)}).items():
+        took, (words, ours) = timed(partial(tell, seed))
+        results = {name: (timed(partial(write, words))[0], words) for name, write in rivals.items()}
+        for name, (took_ms, calls) in (results | {"SF-Diff": (took, ours)}).items():
             if seed >= 0:  # the first three warm up
                 ms[name].append(took_ms)
                 passes[name].append(calls)
+    return [
+        {
+            "Model": name,
+            "Passes": round(np.mean(passes[name]), 1),
+            "ms": round(np.median(ms[name])),
+            "Quartiles": "{:.0f}-{:.0f}".format(*np.percentile(ms[name], [25, 75])),
+            "× SF-Diff's ms": round(np.median(np.divide(ms[name], ms["SF-Diff"])), 1),
+        }
+        for name in ms
+    ]
+
+
+def latency(model: SFDiff, gpts: dict[str, GPT]) -> Table:
+    def tell(seed: int) -> tuple[int, int]:
+        (story,) = model.generate(seed=seed)
+        return words_in(story.text), story.passes
+
+    rows = race(tell, {name: partial(gpt_words, gpt) for name, gpt in gpts.items()})
+    rates: dict[str, list[float]] = {row["Model"]: [] for row in rows}
     for seed in range(3):
         took, stories = timed(partial(model.generate, n=32, seed=seed))
         words = sum(words_in(story.text) for story in stories) // 32
         rates["SF-Diff"].append(32000 * words / took)
         for name, gpt in gpts.items():
             rates[name].append(32000 * words / gpt_ms(gpt, words, n=32))
-    networks = {"SF-Diff": model, **gpts}
-    return [
-        {
-            "Model": name,
-            "Parameters": f"{sum(p.numel() for p in networks[name].parameters()) / 1e6:.1f}M",
-            "Passes": round(np.mean(passes[name])),
-            "ms": round(np.median(ms[name])),
-            "Quartiles": "{:.0f}-{:.0f}".format(*np.percentile(ms[name], [25, 75])),
-            "× SF-Diff's ms": round(np.median(np.divide(ms[name], ms["SF-Diff"])), 1),
-            "Words/s, batch 32": round(np.median(rates[name])),
-        }
-        for name in ms
-    ]
+    for row, network in zip(rows, [model, *gpts.values()], strict=True):
+        row["Words/s, batch 32"] = round(np.median(rates[row["Model"]]))
+        row["Parameters"] = f"{sum(p.numel() for p in network.parameters()) / 1e6:.1f}M"
+    return rows
 
 
 def against_length(model: SFDiff, gpts: dict[str, GPT]) -> Table:
     """SF-Diff is held to a number of slots, and the GPTs to the words that it then wrote."""
     rows = []
-    for slots in (20, 40, 80, 120, 170):
+    for slots in (18, 40, 80, 120, 155):
         request = Request(model, "", [], "")
         request.banned[slots:] = True
-        request.banned[:, END] = torch.arange(len(request.banned)) < slots
+        request.banned[:slots, END], request.banned[slots:, END] = True, False
         runs = []
         for seed in range(5):
             planning, (scaffolds, _) = timed(partial(stages.plan, model, request, 1, seed))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 import sfdiff
 from sfdiff import BATCH, Request, SFDiff
 
-SCHEDULES = [(steps, lag) for steps in (4, 8, 16) for lag in (0, 1, steps // 2, steps)]
+SCHEDULES = [(steps, lag) for steps in (4, 8, 16, 32) for lag in (0, 1, steps // 2, steps)]
 
 
-def generator(model: SFDiff, seed: int) -> torch.Generator:
-    return torch.Generator(model.scaffolder.log_prior.device).manual_seed(seed)
+def generator(model: torch.nn.Module, seed: int) -> torch.Generator:
+    return torch.Generator(next(model.parameters()).device).manual_seed(seed)
 
 
 def plan(
@@ -24,13 +23,13 @@ def plan(
     seed: int = 0,
     steps: int = sfdiff.STEPS,
     lag: int = sfdiff.LAG,
-    **options: Any,
+    use_cache: bool = True,
 ) -> tuple[list[list[int]], int]:
     """`n` scaffolds, and the passes that the last batch of them took."""
     rng, scaffolds = generator(model, seed), []
     for start in range(0, n, BATCH):
-        given = request.template, request.banned, min(BATCH, n - start)
-        passes = list(model.scaffolder.denoise(*given, steps, lag, rng, **options))
+        size = min(BATCH, n - start)
+        passes = list(model.scaffolder.denoise(request, size, steps, lag, rng, use_cache))
         scaffolds += [request.finish(row) for row in passes[-1][0].tolist()]
     return scaffolds, len(passes)
 

@@ -17,7 +17,7 @@ def test_the_gpts_cache_equals_its_causal_pass():
     with torch.no_grad():
         stepped = torch.cat([model.logits(word[:, None], caches) for word in words.T], 1)
         torch.testing.assert_close(stepped, model.logits(words), atol=1e-4, rtol=0)
-    assert len(list(model.write(1, 0, 1.0, length=70))) == 70
+    assert len(list(model.write(1, torch.Generator(), 1.0, length=70))) == 70
 
 
 def test_the_gpts_have_the_sizes_of_sfdiff_and_its_filler(bundled):

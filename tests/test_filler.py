@@ -59,11 +59,21 @@ def test_cached_writing_equals_one_uncached_pass(model, prompt):
     written = [next(keywords) if i == BLANK else i for s in sentences for i in s.pattern]
     assert next(keywords, None) is None and len(written) > len(scaffold)
     _, inputs = lay_out(model, (ids[:prompt] + written)[:-1], prompt)
-    whole = logits(model, scaffold, inputs)
-    whole[:, BLANK] += 1.5
+    last_fed = {}  # position -> (pass, is it a bet?, logits); a lost bet's position is fed again
     for turn, (fed, stepped) in enumerate(passes[prompt > 1 :]):
-        assert_close(stepped[fed.word[0] > 0], whole[inputs.turn[0] == turn], atol=1e-4, rtol=0)
-    assert turn >= inputs.turn.max()
+        for i in fed.word[0].nonzero()[:, 0].tolist():
+            last_fed[int(fed.position[0, i])] = turn, i >= len(stepped) // 2, stepped[i]
+    turns, bets, stepped = zip(
+        *(last_fed[p] for p in inputs.position[0, prompt - 1 :].tolist()), strict=True
+    )
+    assert any(bets) and max(turns) < inputs.turn.max()
+
+    turn = torch.tensor([*range(1 - prompt, 0), *turns])
+    seen_from = turn + torch.tensor([False] * (prompt - 1) + [*bets])  # a bet, once it is won
+    mask = (seen_from <= turn[:, None]) | torch.eye(len(turn), dtype=torch.bool)
+    whole = model.filler(inputs, model.filler.read(pad([scaffold])), mask)[0, prompt - 1 :]
+    whole[:, BLANK] += 1.5
+    assert_close(torch.stack(stepped), whole, atol=1e-4, rtol=0)
 
 
 def test_a_filler_that_never_takes_a_keyword_is_made_to(model):

@@ -22,7 +22,8 @@ def nothing_given(slots):
 def context(model, scaffold, y, group_start, template=None):
     slots = torch.arange(y.shape[1])
     template = template or nothing_given(len(slots))
-    return model.scaffolder(scaffold, y, torch.ones(y.shape[:2]), slots, group_start, template)[0]
+    r, words = torch.ones(y.shape[:2]), model.scaffolder.candidates()
+    return model.scaffolder(scaffold, y, r, slots, group_start, template, words)[0]
 
 
 def test_forward_process_has_the_stated_mean_and_variance():
@@ -34,10 +35,9 @@ def test_forward_process_has_the_stated_mean_and_variance():
 
 
 def test_evidence_is_bayes_rule(model):
-    u, r = model.scaffolder.embeddings(), torch.full((1, 4), 1.5)
+    u, r = model.scaffolder.candidates().u, torch.full((1, 4), 1.5)
     y = sfdiff.add_noise(u[None, 20:24], r, torch.randn(1, 4, 32, generator=rng()))
-    nothing = torch.zeros(1, 0).long()
-    _, evidence, _ = model.scaffolder(nothing, y, r, torch.arange(4), 0 * r, nothing_given(4))
+    evidence = model.scaffolder.candidates().evidence(y)
     likelihood = torch.distributions.Normal(1.5**2 * u, 1.5).log_prob(y[0, :, None]).sum(-1)
     assert_close(evidence[0].softmax(-1), likelihood.softmax(-1), atol=1e-4, rtol=0)
 
@@ -65,8 +65,9 @@ def test_no_noisy_slot_sees_its_answer_or_a_later_block(model):
 
 def test_the_clean_copy_is_causal_and_blind_to_noise(model):
     scaffold, r, slots = torch.arange(12, 20)[None], torch.ones(1, 8), torch.arange(8)
+    rest = r, slots, 0 * r, nothing_given(8), model.scaffolder.candidates()
     first, second = (
-        model.scaffolder(words, torch.randn(1, 8, 32), r, slots, 0 * r, nothing_given(8))[2]
+        model.scaffolder(words, torch.randn(1, 8, 32), *rest)[1]
         for words in (scaffold, scaffold + (slots == 5))
     )
     assert (first != second).any(-1)[0].tolist() == [False] * 5 + [True] * 3
@@ -83,9 +84,7 @@ def test_the_clean_copy_is_causal_and_blind_to_noise(model):
 )
 def test_the_first_pass_reads_prompt_pattern_and_keywords(model, pair):
     requests = [Request(model, *given) for given in pair]
-    first, second = (
-        next(model.scaffolder.denoise(r.template, r.banned, 1, 4, 2, rng()))[1] for r in requests
-    )
+    first, second = (next(model.scaffolder.denoise(r, 1, 4, 2, rng()))[1] for r in requests)
     assert not torch.allclose(first, second)
 
 
@@ -96,7 +95,7 @@ def test_cached_equals_uncached_and_passes_follow_the_lag(model, lag):
         [
             (words.clone(), confidence.clone())
             for words, confidence in model.scaffolder.denoise(
-                request.template, request.banned, 1, 4, lag, rng(), use_cache=use_cache
+                request, 1, 4, lag, rng(), use_cache=use_cache
             )
         ]
         for use_cache in (True, False)
@@ -105,12 +104,46 @@ def test_cached_equals_uncached_and_passes_follow_the_lag(model, lag):
     assert len(cached) == 4 + lag * (5 - 1)
 
 
-def test_finished_slots_are_computed_once(model):
+def test_finished_slots_are_read_from_the_cache(model):
     rows = []
     model.scaffolder.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1]))
     request = Request(model, "", [], "_ " * 12)
-    list(model.scaffolder.denoise(request.template, request.banned, 1, 2, 2, rng()))
-    assert rows == [4, 4, 8, 4, 8, 4, 8, 4]
+    list(model.scaffolder.denoise(request, 1, 2, 2, rng()))
+    # Both copies of the active block, the slot before it, and once more the block just finished.
+    assert rows == [8, 8, 12, 9, 13, 9, 13, 9]
+
+
+def test_blocks_behind_an_end_wait_and_go_on_if_it_is_withdrawn(model):
+    calls = []
+
+    def steer(_, arguments, output):
+        """In passes 3 and 4 slot 9 is END, and from then on slot 17 is."""
+        y, r, slots, words = arguments[1], arguments[2], arguments[3], arguments[6]
+        calls.append(dict(zip((slots[::4] // 4).tolist(), r[0, ::4].tolist(), strict=True)))
+        is_end = slots == (9 if len(calls) < 5 else 17)
+        chosen = torch.where(is_end, request.allowed.tolist().index(END), -1)
+        return 1000 * words.table[chosen].expand(len(y), -1, -1), 0 * output[1]
+
+    request = Request(model, "", [], "")
+    model.scaffolder.register_forward_hook(steer)
+    *_, (scaffold, _) = model.scaffolder.denoise(request, 1, 3, 1, rng())
+    assert scaffold[0].tolist().index(END) == 17
+    assert [list(call) for call in calls[2:]] == [
+        [0, 1, 2], [1, 2], [2], [3], [3, 4], [3, 4], [4],
+    ]  # fmt: skip
+    for block in range(5):
+        assert [call[block] for call in calls if block in call] == [0, 1, 3]
+
+
+def test_guidance_comes_from_the_slot_before(model):
+    def forecast_the_same_word(_, arguments, output):
+        rows = model.scaffolder.word_table(arguments[0][:, -output[1].shape[1] :])
+        return 0 * output[0], 1000 * rows
+
+    model.scaffolder.register_forward_hook(forecast_the_same_word)
+    request = Request(model, "Lily found a dog. Tom saw the cat", [], "_ " * 5)
+    *_, (scaffold, _) = model.scaffolder.denoise(request, 1, 8, 8, rng())
+    assert request.spell_scaffold(scaffold[0].tolist())[5:11] == ["cat"] * 6
 
 
 def test_no_loss_past_the_last_block(model):

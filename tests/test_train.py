@@ -138,6 +138,21 @@ def test_init_starts_from_the_checkpoint_and_reports_coverage(fit, out, bundled,
     )
 
 
+def test_init_under_another_split_keeps_each_words_weights(fit, out, bundled):
+    fit("--init", "bundled", "--keyword-tags", "noun,verb", "--steps", 1)
+    tuned = sfdiff.load(out)
+    old, new = bundled.vocabulary.encode(tuned.vocabulary.words), tuned.vocabulary.ids
+    assert tuned.vocabulary.is_keyword[new["saw"]] and old[new["saw"]] != new["saw"]
+    for name in (
+        "scaffolder.directions",
+        "scaffolder.word_table.weight",
+        "filler.word_table.weight",
+    ):
+        before, after = bundled.get_parameter(name), tuned.get_parameter(name)
+        torch.testing.assert_close(after, before[old], atol=0.02, rtol=0)
+    assert tuned.scaffolder.log_prior[new["saw"]] > tuned.scaffolder.log_prior[new["ran"]]
+
+
 def test_without_a_compiler_the_run_goes_on(text_file, out, tmp_path):
     script = tmp_path / "short.py"
     script.write_text("import train\ntrain.COMPILE_SECONDS = 0\ntrain.main()")
