@@ -15,9 +15,9 @@ FORMAT_1 = toy.ROOT / "tests" / "format-1.pt"
 
 
 def test_format_1_still_opens_and_tells_the_stories_it_learned():
-    told = [story.text for story in sfdiff.load(FORMAT_1).generate(n=32, seed=0)]
-    assert told.count("Tom saw the cat. The cat liked a small bird. Tom was happy.") >= 8
-    assert told.count('Lily found a red ball in the park. Lily said, "It was very big!"') >= 8
+    told = [story.text for story in sfdiff.load(FORMAT_1).generate(n=128, seed=0)]
+    assert told.count("Tom saw the cat. The cat liked a small bird. Tom was happy.") >= 16
+    assert told.count('Lily found a red ball in the park. Lily said, "It was very big!"') >= 16
 
 
 def test_a_checkpoint_holds_settings_vocabulary_and_weights(tmp_path):

@@ -47,7 +47,7 @@ def test_cached_writing_equals_one_uncached_pass(model, prompt):
     passes = []
 
     def record(_, arguments, output):
-        output[..., BLANK] += 1.5  # keeps the sentences short
+        output[..., BLANK] += 2.5  # keeps sentences short, so that no two share a position
         passes.append((arguments[0], output[0]))
 
     hook = model.filler.register_forward_hook(record)
@@ -59,6 +59,7 @@ def test_cached_writing_equals_one_uncached_pass(model, prompt):
     written = [next(keywords) if i == BLANK else i for s in sentences for i in s.pattern]
     assert next(keywords, None) is None and len(written) > len(scaffold)
     _, inputs = lay_out(model, (ids[:prompt] + written)[:-1], prompt)
+    assert inputs.position.unique().numel() == inputs.position.numel()
     last_fed = {}  # position -> (pass, is it a bet?, logits); a lost bet's position is fed again
     for turn, (fed, stepped) in enumerate(passes[prompt > 1 :]):
         for i in fed.word[0].nonzero()[:, 0].tolist():
@@ -72,7 +73,7 @@ def test_cached_writing_equals_one_uncached_pass(model, prompt):
     seen_from = turn + torch.tensor([False] * (prompt - 1) + [*bets])  # a bet, once it is won
     mask = (seen_from <= turn[:, None]) | torch.eye(len(turn), dtype=torch.bool)
     whole = model.filler(inputs, model.filler.read(pad([scaffold])), mask)[0, prompt - 1 :]
-    whole[:, BLANK] += 1.5
+    whole[:, BLANK] += 2.5
     assert_close(torch.stack(stepped), whole, atol=1e-4, rtol=0)
 
 
