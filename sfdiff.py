@@ -280,7 +280,7 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 MAX_SIGNAL = 5.0
 GUIDANCE = 0.5  # when sampling, the weight of a second opinion: see `Scaffolder.denoise`
 NOISE = 0.85  # when sampling, the size of ε. Less gives likelier keywords, and less variety
-END_PENALTY = 2.0  # those two end stories early, and this restores the length of real ones
+PENALTY = 2.0  # on the logits of END and of a user's keywords, which those two would overuse
 GAP = 4  # a slot is shown this many words of the pattern before it
 
 
@@ -478,7 +478,8 @@ class Scaffolder(nn.Module):
         device, block, slots = rng.device, self.config.block, len(request.banned)
         template = Template(*(part.expand(stories, *part.shape[1:]) for part in request.template))
         words, banned = self.candidates(request.allowed), request.banned[:, request.allowed]
-        bias = torch.where(banned, -math.inf, -END_PENALTY * (request.allowed == END))  # (K, V)
+        overused = (request.allowed == END) | (request.allowed == request.template.wanted.T).any(0)
+        bias = torch.where(banned, -math.inf, -PENALTY * overused)  # (K, V)
         scaffold, free = template.pinned.clone(), template.pinned == PAD
         confidence = 1 - free.float()
         # r before each step. Little is decided between 0 and 1, so one step crosses that range.

@@ -34,7 +34,7 @@ def parse() -> argparse.Namespace:
     add("--data", type=Path, required=True, help="the stories that the checkpoint was trained on")
     add("--valid", type=Path, required=True, help="at least 224 other real stories")
     add("--checkpoint", type=Path, default=sfdiff.BUNDLED, help="of the cpu preset")
-    add("--minutes", type=float, default=140, help="of training for gpt; small-gpt gets half")
+    add("--minutes", type=float, default=150, help="of training for gpt; small-gpt gets half")
     add("--short", type=float, default=8, help="minutes for each variant of SF-Diff")
     add("--runs", type=Path, default=Path("runs"), help="where trained models are kept")
     add("--only", nargs="*", metavar="TABLE", help="measure only these; none: redraw the docs")

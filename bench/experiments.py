@@ -94,7 +94,7 @@ def schedules(judge: Judge, model: SFDiff) -> Table:
 
 def sampler(judge: Judge, model: SFDiff, real: list[str]) -> Table:
     """The sampler's three adjustments, switched off one at a time and then together."""
-    plain = {"GUIDANCE": 0.0, "NOISE": 1.0, "END_PENALTY": 0.0}
+    plain = {"GUIDANCE": 0.0, "NOISE": 1.0, "PENALTY": 0.0}
     sets = {"real stories": real[:EXPERIMENT], "defaults": tell(model, EXPERIMENT)}
     for names in [*([name] for name in plain), list(plain)]:
         with patch.dict(vars(sfdiff), {name: plain[name] for name in names}):

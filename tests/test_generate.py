@@ -56,6 +56,16 @@ def test_keywords_appear_in_order_and_spread_out(bundled, keywords):
         assert story.text.rindex(words[-1]) > 100
 
 
+def test_a_wanted_keyword_does_not_crowd_the_story(bundled, monkeypatch):
+    def dogs():
+        stories = bundled.generate(keywords="dog", n=8, seed=0)
+        return sum(story.scaffold.count("dog") for story in stories) / 8
+
+    usual = dogs()
+    monkeypatch.setattr(sfdiff, "PENALTY", 0.0)
+    assert 1 <= usual < 0.75 * dogs()
+
+
 def test_every_keyword_of_the_scaffold_is_in_the_story(bundled):
     for story in bundled.generate(n=8, seed=0):
         keywords = [text.strip() for text, is_keyword in story.pieces if is_keyword and text]
