@@ -278,8 +278,8 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
 MAX_SIGNAL = 5.0
-GUIDANCE = 0.5  # when sampling, the weight of a second opinion: see `Scaffolder.denoise`
-NOISE = 0.85  # when sampling, the size of ε. Less gives likelier keywords, and less variety
+GUIDANCE = 1.25  # when sampling, the weight that a second opinion rises to: see `denoise`
+NOISE = 1.2  # when sampling, the size that ε falls from. Less gives likelier, less varied keywords
 PENALTY = 2.0  # on the logits of END and of a user's keywords, which those two would overuse
 GAP = 4  # a slot is shown this many words of the pattern before it
 
@@ -502,17 +502,21 @@ class Scaffolder(nn.Module):
                 cache.length = max(first - 1, 0)
 
             # Guidance. The clean copy has read our guesses as a GPT would, and it knows better than
-            # the denoiser what follows what. So each slot also heeds the slot before it.
+            # the denoiser what follows what. So each slot also heeds the slot before it, and more
+            # as the guesses become clear.
+            clarity = r[..., None] / MAX_SIGNAL  # (B, N, 1) from 0 towards 1
             forecast = forecast * (guess != PAD)[:, -forecast.shape[1] :, None]
             advice = F.pad(forecast, (0, 0, 1, 0))[:, -len(noisy) - 1 : -1]  # (B, N, D)
-            context = (context + GUIDANCE * advice) @ words.table.T + bias[active]  # (B, N, V)
-            posterior = (context + words.evidence(y[:, active])).softmax(-1)
+            context = (context + GUIDANCE * clarity * advice) @ words.table.T + bias[active]
+            posterior = (context + words.evidence(y[:, active])).softmax(-1)  # (B, N, V)
 
             # Take `gain` more looks at u, with the mean guess û standing in for it: the step of a
             # DDPM. The looks' noise is the only randomness. It tips a slot towards one word, and
             # taking the mean leaves the slot free to change until its neighbours are clear too.
+            # Early noise varies the story and late noise only spoils it, so it fades.
             gain = (levels[step + 1] ** 2 - r**2)[..., None]
-            epsilon = NOISE * torch.randn(y[:, active].shape, generator=rng, device=device)
+            epsilon = torch.randn(y[:, active].shape, generator=rng, device=device)
+            epsilon = NOISE * (1 - clarity) * epsilon
             y[:, active] += gain * (posterior @ words.u) + gain.sqrt() * epsilon
             taken[done:begun] = [n + 1 for n in taken[done:begun]]
 
