@@ -278,9 +278,9 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
 MAX_SIGNAL = 5.0
-GUIDANCE = 1.25  # when sampling, the weight that a second opinion rises to: see `denoise`
+GUIDANCE = 1.0  # when sampling, the weight that a second opinion rises to: see `denoise`
 NOISE = 1.2  # when sampling, the size that ε falls from. Less gives likelier, less varied keywords
-PENALTY = 2.0  # on the logits of END and of a user's keywords, which those two would overuse
+PENALTY = 2.0  # on what those two would overuse: END, a user's keywords, the slot before's word
 GAP = 4  # a slot is shown this many words of the pattern before it
 
 
@@ -479,7 +479,6 @@ class Scaffolder(nn.Module):
         template = Template(*(part.expand(stories, *part.shape[1:]) for part in request.template))
         words, banned = self.candidates(request.allowed), request.banned[:, request.allowed]
         overused = (request.allowed == END) | (request.allowed == request.template.wanted.T).any(0)
-        bias = torch.where(banned, -math.inf, -PENALTY * overused)  # (K, V)
         scaffold, free = template.pinned.clone(), template.pinned == PAD
         confidence = 1 - free.float()
         # r before each step. Little is decided between 0 and 1, so one step crosses that range.
@@ -507,8 +506,11 @@ class Scaffolder(nn.Module):
             clarity = r[..., None] / MAX_SIGNAL  # (B, N, 1) from 0 towards 1
             forecast = forecast * (guess != PAD)[:, -forecast.shape[1] :, None]
             advice = F.pad(forecast, (0, 0, 1, 0))[:, -len(noisy) - 1 : -1]  # (B, N, D)
-            context = (context + GUIDANCE * clarity * advice) @ words.table.T + bias[active]
-            posterior = (context + words.evidence(y[:, active])).softmax(-1)  # (B, N, V)
+            context = (context + GUIDANCE * clarity * advice) @ words.table.T  # (B, N, V)
+            repeats = F.pad(guess, (1, 0))[:, active, None] == request.allowed
+            context = context - PENALTY * (overused | repeats)
+            context = context.masked_fill(banned[active], -math.inf)
+            posterior = (context + words.evidence(y[:, active])).softmax(-1)
 
             # Take `gain` more looks at u, with the mean guess û standing in for it: the step of a
             # DDPM. The looks' noise is the only randomness. It tips a slot towards one word, and

@@ -93,12 +93,11 @@ def schedules(judge: Judge, model: SFDiff) -> Table:
 
 
 def sampler(judge: Judge, model: SFDiff, real: list[str]) -> Table:
-    """The sampler's three adjustments, switched off one at a time and then together."""
-    plain = {"GUIDANCE": 0.0, "NOISE": 1.0, "PENALTY": 0.0}
+    """The sampler's constants, changed one at a time."""
     sets = {"real stories": real[:EXPERIMENT], "defaults": tell(model, EXPERIMENT)}
-    for names in [*([name] for name in plain), list(plain)]:
-        with patch.dict(vars(sfdiff), {name: plain[name] for name in names}):
-            sets[", ".join(f"{name} = {plain[name]:g}" for name in names)] = tell(model, EXPERIMENT)
+    for name, value in [("GUIDANCE", 0), ("PENALTY", 0), ("NOISE", 0.9), ("NOISE", 1.5)]:
+        with patch.object(sfdiff, name, value):
+            sets[f"{name} = {value}"] = tell(model, EXPERIMENT)
     return [
         {"Sampler": name} | judge.score(texts) | {"Words": sum(map(words_in, texts)) // len(texts)}
         for name, texts in sets.items()

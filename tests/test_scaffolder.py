@@ -146,6 +146,17 @@ def test_guidance_comes_from_the_slot_before(model):
     assert request.spell_scaffold(scaffold[0].tolist())[5:11] == ["cat"] * 6
 
 
+def test_a_slot_avoids_the_word_before_it(model, monkeypatch):
+    def repeats(penalty):
+        monkeypatch.setattr(sfdiff, "PENALTY", penalty)
+        *_, (scaffold, _) = model.scaffolder.denoise(Request(model, "Tom", [], ""), 64, 8, 1, rng())
+        return (scaffold[:, 2] == scaffold[:, 1]).sum()
+
+    model.scaffolder.register_forward_hook(lambda _, __, out: (0 * out[0], 0 * out[1]))
+    model.scaffolder.log_prior.fill_(0)[model.vocabulary.ids["Tom"]] = 4
+    assert repeats(0) > 16 and repeats(100) == 0
+
+
 def test_no_loss_past_the_last_block(model):
     batch = toy.batch(model, ["Lily saw a dog.", toy.stories(1)[0]])
     length = int((batch.scaffold[0] != PAD).sum())
