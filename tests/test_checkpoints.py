@@ -28,11 +28,16 @@ def test_a_checkpoint_holds_settings_vocabulary_and_weights(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
-def test_the_bundled_checkpoint_is_small_and_only_weights():
-    saved = torch.load(sfdiff.BUNDLED, weights_only=True)
+@pytest.mark.parametrize(
+    ("name", "tags"), [("tinystories.pt", ("noun",)), ("four-classes.pt", sfdiff.CONTENT_TAGS)]
+)
+def test_a_bundled_checkpoint_is_small_and_only_weights(name, tags):
+    path = sfdiff.BUNDLED.with_name(name)
+    saved = torch.load(path, weights_only=True)
+    assert sfdiff.load(path).config.keyword_tags == tags
     assert set(saved) == {"format", "config", "tags", "weights"}
     assert {weight.dtype for weight in saved["weights"].values()} == {torch.float16}
-    assert sfdiff.BUNDLED.stat().st_size < 15e6
+    assert path.stat().st_size < 15e6
 
 
 @pytest.mark.parametrize(

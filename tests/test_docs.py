@@ -3,6 +3,7 @@
 import pkgutil
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ def found(pattern):
 
 @pytest.fixture(autouse=True)
 def away_from_own_runs(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "checkpoints", tmp_path / "checkpoints")
     monkeypatch.chdir(tmp_path)
 
 
