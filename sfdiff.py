@@ -553,6 +553,10 @@ class Inputs(NamedTuple):
     turn: Tensor  # when it is fed, for the mask: the number of the pass, negative in the prompt
 
 
+def ends_sentence(words: Tensor) -> Tensor:
+    return (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
+
+
 def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inputs:
     """Lay out known text, (B, T), in the order in which the filler would have written it.
 
@@ -562,7 +566,7 @@ def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inpu
                           .      It     was            from the mark that ends the one before.
     """
     index = torch.arange(words.shape[1], device=words.device)
-    is_end = (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
+    is_end = ends_sentence(words)
     sentence = is_end.cumsum(1)
     column = index - (index * is_end).cummax(1).values
     last_given = prompt_length[:, None] - 1

@@ -54,7 +54,7 @@ class GPT(nn.Module):
         ended = word == END
         banned = torch.zeros(len(self.vocabulary.words), device=device)
         for i in [PAD, UNK, BEGIN] + [END] * bool(length):
-            banned[i].fill_(-torch.inf)
+            banned[i].fill_(-torch.inf)  # a CUDA graph cannot record indexing by a list
         for _ in range(length or data.MAX_WORDS):
             word = sfdiff.pick(self.logits(word[:, None], caches)[:, 0] + banned, temperature, rng)
             yield word

@@ -33,6 +33,7 @@ from sfdiff import (
     Filler,
     Request,
     SFDiff,
+    ends_sentence,
     pad,
 )
 
@@ -55,10 +56,6 @@ class Recording:
         for graph, output in self.passes:
             graph.replay()
             yield output
-
-
-def ends_sentence(words: Tensor) -> Tensor:
-    return (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
 
 
 @torch.inference_mode()
@@ -118,7 +115,7 @@ def latency(model: SFDiff, gpts: dict[str, GPT], rng: torch.Generator) -> Table:
     """`rng` is the device's default generator, which draws afresh at every replay."""
     ours = RecordedSFDiff(model, rng)
 
-    def tell() -> tuple[int, int]:
+    def tell(_: int) -> tuple[int, int]:
         story, passes = ours.tell()
         return len(story), passes
 
@@ -130,4 +127,4 @@ def latency(model: SFDiff, gpts: dict[str, GPT], rng: torch.Generator) -> Table:
         for name, gpt in gpts.items()
     }
     rng.manual_seed(0)
-    return speed.race(lambda _: tell(), {n: partial(replay, r) for n, r in recordings.items()})
+    return speed.race(tell, {n: partial(replay, r) for n, r in recordings.items()})

@@ -23,10 +23,16 @@ def found(pattern):
     return sorted(set(matches))
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("docs")
+    shutil.copytree(ROOT / "checkpoints", path / "checkpoints")
+    return path
+
+
 @pytest.fixture(autouse=True)
-def away_from_own_runs(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "checkpoints", tmp_path / "checkpoints")
-    monkeypatch.chdir(tmp_path)
+def away_from_own_runs(folder, monkeypatch):
+    monkeypatch.chdir(folder)
 
 
 @pytest.mark.parametrize("code", found(r"(?s)^```python\n(.*?)^```"), ids=lambda code: code[-40:])
