@@ -11,7 +11,7 @@
 
 A *word* is a token, punctuation included. A *keyword* is any word that goes in the scaffold, where
 its place is a *slot*. A *block* is a run of slots, and a *pass* is one call of a network.
-Sections and equations are those of Hilal Limo's "Scaffold-and-Fill Diffusion" (2025).
+§ and Eq. refer to Hilal Limo's "Scaffold-and-Fill Diffusion" (2025).
 
 Shapes: B stories, K slots (C clean, N noisy), T words, V vocabulary, D network width, H heads,
 E width of a diffused vector.
@@ -19,13 +19,17 @@ E width of a diffused vector.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import numbers
 import os
+import random
 import re
 import time
 import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,6 +39,55 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 __all__ = ["SFDiff", "Story", "load"]
+
+# ------------------------------------------------------------------------------------------------
+# 1. The whole method: plan, then fill
+
+
+class SFDiff(nn.Module):
+    def __init__(self, config: Config, tags: dict[str, str]):
+        super().__init__()
+        self.config, self.vocabulary = config, Vocabulary(tags, config.keyword_tags)
+        self.scaffolder = Scaffolder(config, len(self.vocabulary.words))
+        self.filler = Filler(config, self.vocabulary.is_keyword)
+
+    def generate(self, prompt: str = "", *, watch: Any = None, **options: Any) -> list[Story]:
+        """Tell stories. `options` are the fields of `Sampler` and the arguments of `Request`."""
+        batches = read_options(self.vocabulary, prompt, options)
+        return [story for batch in batches for story in self.tell(*batch, watch)]
+
+    @torch.inference_mode()
+    def tell(self, requests: list[Request], sampler: Sampler, watch: Any = None) -> list[Story]:
+        progress = Progress(requests[0], watch)
+        rng = torch.Generator(self.scaffolder.log_prior.device).manual_seed(sampler.seed or 0)
+
+        # Plan: diffusion turns noise into keywords, around those that the user gave.
+        template, limits = lay_out(requests, self.config.block, rng.device)
+        for draft in denoise(self.scaffolder, template, limits, sampler, rng):
+            progress.planned(draft)
+        scaffolds = commit(draft)
+
+        # Fill: the filler writes the other words, unless a pattern has already given them.
+        written: list[list[Sentence]] = [[] for _ in requests]
+        if sampler.fill and not requests[0].pattern:
+            prompts = [request.prompt_ids for request in requests]
+            for written in write(self.filler, prompts, scaffolds, sampler, rng):
+                progress.filled(scaffolds[0], written[0])
+        return progress.stories(requests, scaffolds, written)
+
+    def plan(self, prompt: str = "", **options: Any) -> list[list[str]]:
+        """Stop after the first stage: the scaffolds that `generate` would fill."""
+        return [story.scaffold for story in self.generate(prompt, fill=False, **options)]
+
+    def split(self, text: str) -> tuple[list[str], str]:
+        """A text's scaffold, and its pattern with a blank for every content word."""
+        return self.vocabulary.split(text)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss to minimise, and (scaffolder loss, filler loss) to report."""
+        denoising, forecasting = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
+        filling = self.filler.loss(batch.keywords, batch.inputs, batch.pattern)
+        return denoising + 0.3 * forecasting + filling, torch.stack([denoising, filling]).detach()
 
 
 @dataclass(frozen=True)
@@ -49,222 +102,22 @@ class Config:
     loss: str = "ce"  # cross-entropy; "eps" is the paper's Eq. 1
 
 
-STEPS, LAG, TEMPERATURE = 8, 1, 0.6  # the sampler's defaults
-MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
-
-# ------------------------------------------------------------------------------------------------
-# Words: text <-> words <-> ids <-> scaffold and pattern (§3.1)
-
-RESERVED = ["<pad>", "<unk>", "<space>", "<begin>", "<end>", "<break>", *".!?”“", "<blank>"]
-PAD, UNK, SPACE, BEGIN, END, BREAK, PERIOD, _, _, CLOSE_QUOTE, OPEN_QUOTE, BLANK = range(12)
-SENTENCE_ENDS = range(BEGIN, CLOSE_QUOTE + 1)  # <begin> to ”: a new sentence follows each
-CONTENT_TAGS = ("noun", "verb", "adj", "adv")
-
-WORD = re.compile(r"( ?)('s\b|\w+(?:(?:-|'(?!s\b))\w+)*|\S)")
-NO_SPACE_BEFORE = {*".,!?;:)”", "'s"}
-NO_SPACE_AFTER = {*"(“", "<begin>"}
-
-
-def normalise(text: str) -> str:
-    """Straighten quote marks, and turn each run of white space into one space."""
-    text = unicodedata.normalize("NFC", text)  # é has two spellings
-    return " ".join(re.sub("[‘’]", "'", re.sub("[“”]", '"', text)).split())
-
-
-def usual_space(before: str, word: str) -> bool:
-    return before not in NO_SPACE_AFTER and word not in NO_SPACE_BEFORE
-
-
-def tokenize(text: str) -> list[str]:
-    """Cut text into words. <space> marks unusual spacing, as in "3.5", so that nothing is lost."""
-    words = ["<begin>"]
-    for space, word in WORD.findall(normalise(text)):
-        if word == '"':
-            word = "“" if space or len(words) == 1 else "”"
-        if bool(space) != usual_space(words[-1], word):
-            words.append("<space>")
-        words.append(word)
-    return words
-
-
-def spell(words: Sequence[str]) -> list[str]:
-    """Each word as it is printed: "".join(spell(tokenize(text))) == normalise(text)."""
-    pieces, before, unusual = [], "<begin>", False
-    for word in words:
-        if word in RESERVED[:PERIOD]:
-            pieces.append("")
-            unusual = unusual or word == "<space>"
-        else:
-            pieces.append(" " * (usual_space(before, word) != unusual) + normalise(word))
-            before, unusual = word, False
-    return pieces
-
-
-class Vocabulary:
-    """Every word has one id and one part-of-speech tag, so sampling needs no tagger."""
-
-    def __init__(self, tags: dict[str, str], keyword_tags: Sequence[str]):
-        self.tags = tags  # word -> tag, commonest word first
-        # Sentences are written side by side, so what they must agree on is in the scaffold too:
-        # pronouns, quote marks and sentence ends.
-        slot_tags = {*keyword_tags, "name", "pronoun"}
-        fillers = [word for word in tags if tags[word] not in slot_tags]
-        keywords = [word for word in tags if tags[word] in slot_tags]
-        self.words = RESERVED + fillers + keywords
-        self.ids = {word: i for i, word in enumerate(self.words)}
-        self.first_keyword = len(RESERVED) + len(fillers)
-        content = (*CONTENT_TAGS, "name")
-        self.is_content = [tags.get(word) in content and word.isalpha() for word in self.words]
-        self.is_keyword = [
-            BEGIN <= i <= OPEN_QUOTE or i >= self.first_keyword for i in range(len(self.words))
-        ]
-
-    def encode(self, words: Sequence[str]) -> list[int]:
-        return [self.ids.get(word, UNK) for word in words]
-
-    def closest(self, word: str) -> int:
-        """A user's word as an id, in whichever letter case the model knows it."""
-        known = [self.ids[form] for form in (word, word.lower(), word.title()) if form in self.ids]
-        return known[0] if known else UNK
-
-    def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
-        """A known name for each unknown one, which lets it come back in the story."""
-        taken = set(map(self.closest, words))
-        known = (self.ids[word] for word, tag in self.tags.items() if tag == "name")
-        unknown = dict.fromkeys(
-            word
-            for before, word in itertools.pairwise(words)
-            if word[0].isupper() and word not in self.ids
-            if self.closest(word) == UNK or re.fullmatch("[a-z]+", before)  # "named Pebble"
-        )
-        return dict(zip(unknown, (i for i in known if i not in taken), strict=False))
-
-
-def split(ids: Sequence[int], is_slot: Sequence[bool]) -> tuple[list[int], list[int]]:
-    """A story as (scaffold, pattern)."""
-    pattern = [BLANK if slot else i for i, slot in zip(ids, is_slot, strict=True)]
-    return list(itertools.compress(ids, is_slot)), pattern
-
-
-def merge(scaffold: Sequence[str], pattern: Sequence[str]) -> list[str]:
-    """The inverse of `split`, on words: each blank takes the next keyword."""
-    keywords = iter(scaffold)
-    return [next(keywords) if word == "<blank>" else word for word in pattern]
-
-
-def pad(rows: Sequence[Sequence[int]], length: int = 0) -> Tensor:
-    """Lists of ids as one (B, length) tensor, which is widened to fit the longest."""
-    length = max(length, *map(len, rows))
-    return torch.tensor([[*row] + [PAD] * (length - len(row)) for row in rows], dtype=torch.long)
+@dataclass(frozen=True)
+class Sampler:
+    steps: int = 8  # for each block
+    lag: int = 1  # passes between the starts of two blocks
+    buffer: int = 256  # the most blocks that run at once
+    guidance: float = 1.0  # see `advice`
+    noise: float = 1.0  # see `fading`
+    plain: bool = False  # no fading and no penalty. Guidance is then 0 and noise 1, unless given
+    temperature: float = 0.6  # the filler's
+    compile: bool = False  # give passes fixed shapes, and compile them
+    fill: bool = True
+    seed: int | None = None
 
 
 # ------------------------------------------------------------------------------------------------
-# Layers: a GPT's, with rotary positions. If you know nanoGPT, skip to the scaffolder.
-
-
-def norm(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:])
-
-
-def zero_linear(inputs: int, outputs: int) -> nn.Linear:
-    """Starts at zero, so that every layer starts as the identity."""
-    linear = nn.Linear(inputs, outputs, bias=False)
-    nn.init.zeros_(linear.weight)
-    return linear
-
-
-def rotary(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
-    """(B, T) positions -> the cosines and sines, (B, 1, T, D/H), that `rotate` applies."""
-    half = config.width // config.heads // 2
-    speeds = torch.logspace(0, 1 / half - 1, half, base=2000, device=positions.device)
-    angles = positions[:, None, :, None] * torch.cat([-speeds, speeds])
-    return angles.cos(), angles.sin()
-
-
-def rotate(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
-    cos, sin = rotation
-    first, second = x.chunk(2, -1)
-    return (x * cos + torch.cat([second, first], -1) * sin).to(x.dtype)
-
-
-class Cache:
-    """One layer's keys and values from earlier passes. Lower `length` to forget the latest."""
-
-    def __init__(self) -> None:
-        self.length = 0
-        self.buffer = torch.empty(0, 0, 0, 0, 0)  # (2, B, H, capacity, D/H)
-
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        start, self.length = self.length, self.length + k.shape[2]
-        if self.length > self.buffer.shape[3]:
-            old = self.buffer
-            self.buffer = k.new_empty(2, *k.shape[:2], 2 * self.length + 64, k.shape[3])
-            if start:
-                self.buffer[:, :, :, :start] = old[:, :, :, :start]
-        keys, values = self.buffer[:, :, :, : self.length]
-        keys[:, :, start:], values[:, :, start:] = k, v
-        return keys, values
-
-
-class Attention(nn.Module):
-    def __init__(self, config: Config):
-        super().__init__()
-        self.heads = config.heads
-        self.query = nn.Linear(config.width, config.width, bias=False)
-        self.key_value = nn.Linear(config.width, 2 * config.width, bias=False)
-        self.out = zero_linear(config.width, config.width)
-
-    def keys_and_values(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        k, v = self.key_value(x).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return rotate(norm(k), rotation), v  # (B, H, T, D/H) each
-
-    def forward(
-        self, x: Tensor, rotation: tuple[Tensor, Tensor], k: Tensor, v: Tensor, mask: Tensor | None
-    ) -> Tensor:
-        q = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (B, H, T, D/H)
-        read = F.scaled_dot_product_attention(rotate(norm(q), rotation), k, v, mask)
-        return self.out(read.transpose(1, 2).flatten(2))  # (B, T, D)
-
-
-class Layer(nn.Module):
-    def __init__(self, config: Config):
-        super().__init__()
-        self.attention = Attention(config)
-        self.up = nn.Linear(config.width, 4 * config.width, bias=False)
-        self.down = zero_linear(4 * config.width, config.width)
-
-    def forward(
-        self, x: Tensor, rotation: tuple[Tensor, Tensor], mask: Tensor | None, cache: Cache | None
-    ) -> Tensor:
-        h = norm(x)
-        k, v = self.attention.keys_and_values(h, rotation)
-        if cache is not None:
-            k, v = cache.extend(k, v)
-        x = x + self.attention(h, rotation, k, v, mask)
-        return x + self.down(F.relu(self.up(norm(x))).square())
-
-
-class Head(nn.Module):
-    """(..., D) -> (..., D). A word's logit is its product with the row that embeds the word."""
-
-    def __init__(self, config: Config):
-        super().__init__()
-        self.out = zero_linear(config.width, config.width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.out(norm(x)) / math.sqrt(x.shape[-1])
-
-
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The mean over targets that are not PAD, and 0 if there are none."""
-    total = F.cross_entropy(
-        logits.flatten(0, 1), targets.flatten(), ignore_index=PAD, reduction="sum"
-    )
-    return total / (targets != PAD).sum().clamp(min=1)
-
-
-# ------------------------------------------------------------------------------------------------
-# The scaffolder (§3.2): Gaussian diffusion over keyword embeddings
+# 2. Gaussian diffusion over keyword embeddings (§3.2)
 #
 # Diffusion learns to guess a word from a noisy hint. It generates by guessing, adding the guess to
 # the hint, and guessing again, in all slots at once. The neighbours' hints make the guesses agree.
@@ -278,15 +131,139 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 # *context*: how well each word suits the other slots. docs/method.md derives this from the paper.
 
 MAX_SIGNAL = 5.0
-GUIDANCE = 1.0  # when sampling, the weight that a second opinion rises to: see `denoise`
-NOISE = 1.2  # when sampling, the size that ε falls from. Less gives likelier, less varied keywords
-PENALTY = 2.0  # on what those two would overuse: END, a user's keywords, the slot before's word
-GAP = 4  # a slot is shown this many words of the pattern before it
 
 
 def add_noise(u: Tensor, r: Tensor, epsilon: Tensor) -> Tensor:
-    """From a clean vector to a noisy one, which the literature calls the forward process."""
-    return r[..., None] ** 2 * u + r[..., None] * epsilon  # (B, K, E)
+    """The forward process: from clean vectors, (B, K, E), to noisy ones."""
+    return r[..., None] ** 2 * u + r[..., None] * epsilon
+
+
+class Candidates(NamedTuple):
+    """The words that slots choose among. Sampling leaves out the fillers, which halves V."""
+
+    log_prior: Tensor  # (V,)
+    u: Tensor  # (V, E) unit vectors
+    table: Tensor  # (V, D) the network's own embeddings
+
+    def evidence(self, y: Tensor) -> Tensor:
+        return F.linear(y, self.u, self.log_prior)  # (B, N, V) log p(word) + y·u
+
+    def logits(self, context: Tensor, y: Tensor) -> Tensor:
+        """(B, N, V) context·table + evidence, as one product."""
+        both = torch.cat([self.table, self.u], 1)
+        return F.linear(torch.cat([context, y], -1), both, self.log_prior)
+
+
+def epsilon_error(u_hat: Tensor, u: Tensor, r: Tensor) -> Tensor:
+    """Eq. 1, ‖ε − ε_θ‖². A guess û implies ε_θ = (y − r²·û)/r, which is off by r·(u − û)."""
+    return r**2 * (u_hat - u).square().sum(-1)
+
+
+def reverse_step(y: Tensor, u_hat: Tensor, r: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
+    """A DDPM's step: take the looks that lie between r and next_r, with û standing in for u.
+
+    ε tips a slot towards one word. û is a mean over all words, which leaves the slot free to
+    change until its neighbours are clear too.
+    """
+    looks = (next_r**2 - r**2)[..., None]
+    return y + looks * u_hat + looks.sqrt() * epsilon
+
+
+def signal_levels(steps: int) -> Tensor:
+    """r before and after each step. Little is decided below 1, so one step crosses that range."""
+    return F.pad(torch.linspace(1, MAX_SIGNAL, steps), (1, 0))
+
+
+# ------------------------------------------------------------------------------------------------
+# 3. The scaffolder: its network, its training, MultiBD's schedule, and the sampler
+
+GAP = 4  # a slot is shown this many words of the pattern before it
+
+
+class Template(NamedTuple):
+    """What a user gave (§4), as the scaffolder reads it. PAD means "not given" throughout."""
+
+    pinned: Tensor  # (B, K) keywords that are fixed in their slots
+    gaps: Tensor  # (B, K, GAP) the pattern just before each slot
+    wanted: Tensor  # (B, MAX_WANTED) keywords pinned further on, which early blocks cannot see
+
+
+class Scaffolder(nn.Module):
+    log_prior: Tensor
+
+    def __init__(self, config: Config, size: int):
+        super().__init__()
+        self.config = config
+        self.register_buffer("log_prior", torch.zeros(size))  # log p(word): see data.log_prior
+        # Eq. 1 would pull all embeddings to one point, so under it they stay as drawn.
+        self.directions = nn.Parameter(
+            torch.randn(size, config.diffusion_width) * 0.2, requires_grad=config.loss == "ce"
+        )
+        self.word_table = nn.Embedding(size, config.width)
+        self.gap_table = nn.Embedding(size, config.width // GAP, padding_idx=PAD)
+        self.noise_in = nn.Linear(config.diffusion_width + 16, config.width)
+        self.wanted_in = zero_linear(config.width, config.width)
+        self.ahead_in = zero_linear(2 * config.width, config.width)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.scaffolder_layers))
+        self.head, self.next_head = Head(config), Head(config)
+
+    def candidates(self, words: Tensor | slice = slice(None)) -> Candidates:
+        u = F.normalize(self.directions[words], dim=1)
+        return Candidates(self.log_prior[words], u, self.word_table.weight[words])
+
+    def hints(self, template: Template) -> Tensor:
+        """(B, K, D) for each slot: its gap, what is given of the next two, and the wanted words."""
+        gaps = self.gap_table(template.gaps).flatten(2)
+        pinned = self.word_table(template.pinned) * (template.pinned != PAD)[..., None]
+        wanted = self.word_table(template.wanted) * (template.wanted != PAD)[..., None]
+        given = F.pad(gaps + pinned, (0, 0, 0, 2))
+        ahead = self.ahead_in(torch.cat([given[:, 1:-1], given[:, 2:]], -1))
+        return gaps + ahead + self.wanted_in(wanted.sum(1, keepdim=True))
+
+    def forward(
+        self,
+        clean: Tensor,  # (B, C) the clean copy of the scaffold
+        y: Tensor,  # (B, N, E) the noisy copy
+        r: Tensor,  # (B, N)
+        pinned: Tensor,  # (B, N)
+        slots: Tensor,  # (C + N,) the slot numbers of both copies
+        hints: Tensor,  # (B, C + N, D)
+        mask: Tensor,
+        words: Candidates,
+        cache: Cache | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The context of each noisy slot, and each clean slot's forecast of the slot after it."""
+        # A noisy slot enters as the average of the words it may be, judging by y alone,
+        # plus y itself (scaled to a steady size) and r (as cosines, like a position).
+        x = words.evidence(y).detach().softmax(-1) @ words.table  # (B, N, D)
+        level = torch.cos(r[..., None] * torch.linspace(0.2, 4, 16, device=y.device))
+        x = x + self.noise_in(torch.cat([y / (1 + r[..., None] ** 2), level], -1))
+        x = torch.where(pinned[..., None] == PAD, x, self.word_table(pinned))
+
+        x = torch.cat([self.word_table(clean), x], 1) + hints  # (B, C + N, D)
+        rotation = rotary(slots[None], self.config)
+        for i, layer in enumerate(self.layers):
+            x = layer(x, rotation, mask, cache and cache.layer(i))
+        count = clean.shape[1]
+        return self.head(x[:, count:]), self.next_head(x[:, :count])  # (B, N, D), (B, C, D)
+
+    def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
+        """The denoising loss, and a GPT's loss on the clean copy."""
+        words, slots = self.candidates(), torch.arange(scaffold.shape[1], device=scaffold.device)
+        u = F.embedding(scaffold, words.u)  # (B, K, E)
+        y = add_noise(u, noise.r, noise.epsilon)
+        mask = scaffolder_mask(slots, slots, noise.group_start, self.config)
+        both = slots.repeat(2), self.hints(template).repeat(1, 2, 1)
+        context, forecast = self(scaffold, y, noise.r, template.pinned, *both, mask, words)
+
+        counts = (scaffold != PAD) & (template.pinned == PAD)  # (B, K) the slots to be guessed
+        logits = words.logits(context, y)  # (B, K, V)
+        if self.config.loss == "ce":
+            errors = cross_entropy(logits, scaffold)
+        else:
+            errors = epsilon_error(logits.softmax(-1) @ words.u, u, noise.r)
+        following = F.linear(forecast[:, :-1], words.table, words.log_prior)
+        return mean(errors, counts), mean(cross_entropy(following, scaffold[:, 1:]), counts[:, 1:])
 
 
 class Noise(NamedTuple):
@@ -296,7 +273,7 @@ class Noise(NamedTuple):
 
 
 def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -> Noise:
-    """Noise for training, which has to look like what sampling will meet.
+    """Noise for training, which has to look like what sampling will meet (MultiBD's MultiTF).
 
     Sampling works on a *group* of consecutive blocks, of which the earlier are nearer to done.
     So we cut each scaffold into random groups, and let r fall within each:
@@ -319,21 +296,17 @@ def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -
 def scaffolder_mask(clean: Tensor, noisy: Tensor, group_start: Tensor, config: Config) -> Tensor:
     """What is added to attention scores. `clean` and `noisy` are the slot numbers of two copies.
 
-    A group needs the slots before it clean, and its own noisy. With both copies side by side, one
-    pass trains every group. For blocks a, b, c of two slots, in groups (a) (b c), row sees column:
+    A group needs the slots before it clean, and its own noisy. With both copies side by side, as
+    in BD3-LM, one pass trains every group. For blocks a, b, c in groups (a) (b c), row sees column:
 
                  clean        noisy
                  a a b b c c  a a b b c c
         clean a  x . . . . .  . . . . . .    The clean copy is causal, like a GPT. It never
               a  x x . . . .  . . . . . .    sees noise, so its keys and values can be cached.
-              b  x x x . . .  . . . . . .
               :
         noisy a  . . . . . .  x x . . . .    A noisy slot sees the clean copy before its group,
-              a  . . . . . .  x x . . . .    and the noisy blocks of its group up to its own.
-              b  x x . . . .  . . x x . .    It never sees its own answer.
-              b  x x . . . .  . . x x . .
-              c  x x . . . .  . . x x x x
-              c  x x . . . .  . . x x x x
+              b  x x . . . .  . . x x . .    and the noisy blocks of its group up to its own.
+              c  x x . . . .  . . x x x x    It never sees its own answer.
     """
     stories, start = len(group_start), group_start[:, :, None]
     clean_rows = F.pad(clean <= clean[:, None], (0, len(noisy))).expand(stories, -1, -1)
@@ -344,198 +317,113 @@ def scaffolder_mask(clean: Tensor, noisy: Tensor, group_start: Tensor, config: C
     # A bias that speeds up learning: three heads in four favour the previous or nearby slots.
     slots = torch.cat([clean, noisy])
     d = (slots[:, None] - slots).float()
-    penalty = torch.stack([(d - 1).abs(), 0.3 * d.abs(), 0.05 * d.abs(), 0 * d])
-    penalty = penalty.repeat(config.heads // 4, 1, 1)
-    return torch.where(visible[:, None], -penalty, -math.inf)  # (B, H, C + N, C + N)
+    bias = torch.stack([(d - 1).abs(), 0.3 * d.abs(), 0.05 * d.abs(), 0 * d])
+    bias = bias.repeat(config.heads // 4, 1, 1)
+    return torch.where(visible[:, None], -bias, -math.inf)  # (B, H, C + N, C + N)
 
 
-class Template(NamedTuple):
-    """What a user gave, as the scaffolder reads it. PAD means "not given" throughout."""
+def running_set(taken: list[int], needed: int, sampler: Sampler) -> range:
+    """MultiBD (arXiv 2606.29215): the blocks that step now, given the steps that each has taken.
 
-    pinned: Tensor  # (B, K) keywords that are fixed in their slots
-    gaps: Tensor  # (B, K, GAP) the pattern just before each slot
-    wanted: Tensor  # (B, MAX_WANTED) keywords pinned further on, which early blocks cannot see
+    A block starts `lag` passes after the one before it, once the buffer has room. More lag gives
+    it clearer predecessors, and costs passes. With four steps, and time running to the right:
 
-
-def gaps_of(pattern: Sequence[int], slots: int) -> Tensor:
-    """(K, GAP), from the given start of a pattern. The slot after it sees how it ends."""
-    padded = [PAD] * GAP + [*pattern, PAD]
-    gaps = [padded[i : i + GAP] for i, word in enumerate(pattern) if word == BLANK]
-    gaps += [padded[-GAP:]] + [[PAD] * GAP] * slots
-    return torch.tensor(gaps[:slots])
-
-
-class Candidates(NamedTuple):
-    """The words that slots choose among. Sampling leaves out the fillers, which halves V."""
-
-    log_prior: Tensor  # (V,)
-    u: Tensor  # (V, E) unit vectors
-    table: Tensor  # (V, D)
-
-    def evidence(self, y: Tensor) -> Tensor:
-        return self.log_prior + y @ self.u.T  # (B, N, V)
+                 lag 0: all at once    lag 2: MultiBD      lag 4 = steps: SingleBD
+        block a  1234                  1234====            1234========
+        block b  1234                  ..1234==            ....1234====    = is done, and cached
+        block c  1234                  ....1234            ........1234    . is not begun
+    """
+    done, ready = taken.count(sampler.steps), 1 + sum(n >= sampler.lag for n in taken)
+    return range(done, min(ready, done + sampler.buffer, needed))
 
 
-class Scaffolder(nn.Module):
-    log_prior: Tensor
+def denoise(
+    scaffolder: Scaffolder,
+    template: Template,
+    limits: Limits,
+    sampler: Sampler,
+    rng: torch.Generator,
+) -> Iterator[Draft]:
+    """Turn noise into scaffolds. Yields the draft as it starts, and again after every pass."""
+    block, levels = scaffolder.config.block, signal_levels(sampler.steps).to(rng.device)
+    words, draft = scaffolder.candidates(limits.words), Draft(template, scaffolder.config)
+    network = BlockBuffer(scaffolder, template, words, sampler)
+    is_given = (template.pinned != PAD).unflatten(1, (-1, block)).all(2).all(0)
+    taken = (sampler.steps * is_given.cumprod(0)).tolist()  # the steps that each block has taken
+    needed, live = len(taken), network.live  # `live` are the stories that are not finished
+    yield draft
 
-    def __init__(self, config: Config, vocabulary: Vocabulary):
-        super().__init__()
-        self.config, size = config, len(vocabulary.words)
-        self.register_buffer("log_prior", torch.zeros(size))  # log p(word): see data.log_prior
-        # The "eps" loss would pull all embeddings to one point, so under it they stay as drawn.
-        self.directions = nn.Parameter(
-            torch.randn(size, config.diffusion_width) * 0.2, requires_grad=config.loss == "ce"
-        )
-        self.word_table = nn.Embedding(size, config.width)
-        self.gap_table = nn.Embedding(size, config.width // GAP, padding_idx=PAD)
-        self.noise_in = nn.Linear(config.diffusion_width + 16, config.width)
-        self.wanted_in = zero_linear(config.width, config.width)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.scaffolder_layers))
-        self.head, self.next_head = Head(config), Head(config)
+    while blocks := running_set(taken, needed, sampler):
+        active = slice(blocks.start * block, blocks.stop * block)
+        step = torch.tensor([taken[i] for i in blocks for _ in range(block)], device=rng.device)
+        y, r, next_r = draft.y[live, active], levels[step], levels[step + 1]  # (B, N, E), (N,)
+        context, forecast = network(draft, active)
+        context = context + sampler.guidance * advice(forecast, draft.guess[live], active, r)
+        context = context @ words.table.T + limits.bans[limits.kind[live, active]]  # (B, N, V)
+        epsilon = sampler.noise * torch.randn(y.shape, generator=rng, device=rng.device)
+        if not sampler.plain:
+            context, epsilon = context - end_penalty(limits.words), fading(r) * epsilon
 
-    def candidates(self, words: Tensor | slice = slice(None)) -> Candidates:
-        u = F.normalize(self.directions[words], dim=1)
-        return Candidates(self.log_prior[words], u, self.word_table.weight[words])
+        u_hat = (context + words.evidence(y)).softmax(-1) @ words.u  # (B, N, E)
+        y = reverse_step(y, u_hat, r, next_r, epsilon)
+        draft.update(live, active, y, next_r, context + words.evidence(y), limits.words)
+        for i in blocks:
+            taken[i] += 1
+        yield draft
 
-    def forward(
-        self,
-        scaffold: Tensor,  # (B, C) the clean copy, from slot 0 on
-        y: Tensor,  # (B, N, E) the noisy copy
-        r: Tensor,  # (B, N)
-        noisy_slots: Tensor,  # (N,) the slot numbers of the noisy copy
-        group_start: Tensor,  # (B, N)
-        template: Template,
-        candidates: Candidates,
-        caches: Sequence[Cache] = (),  # clean slots that these already hold are not computed again
-    ) -> tuple[Tensor, Tensor]:
-        """The context of each noisy slot, and each clean slot's forecast of the slot after it."""
-        cached, count = caches[0].length if caches else 0, len(noisy_slots)
-        clean_slots = torch.arange(scaffold.shape[1], device=y.device)
-        slots = torch.cat([clean_slots[cached:], noisy_slots])
+        # Blocks behind an END wait, and go on only if that guess changes.
+        lengths = ((draft.guess[live] == END).cumsum(1) == 0).sum(1) // block + 1  # (B,) in blocks
+        live = network.keep(lengths > taken.count(sampler.steps))
+        needed = min(int(lengths.max()), len(taken)) if sampler.lag or not len(live) else needed
 
-        # A noisy slot enters as the average of the words it may be, judging by y alone,
-        # plus y itself (scaled to a steady size) and r (as cosines, like a position).
-        x = candidates.evidence(y).softmax(-1) @ candidates.table  # (B, N, D)
-        level = torch.cos(r[..., None] * torch.linspace(0.2, 4, 16, device=y.device))
-        x = x + self.noise_in(torch.cat([y / (1 + r[..., None] ** 2), level], -1))
-        pinned = template.pinned[:, noisy_slots]
-        x = torch.where(pinned[..., None] == PAD, x, self.word_table(pinned))
 
-        x = torch.cat([self.word_table(scaffold[:, cached:]), x], 1)  # (B, C - cached + N, D)
-        x = x + self.gap_table(template.gaps[:, slots]).flatten(2)
-        wanted = self.word_table(template.wanted) * (template.wanted != PAD)[..., None]
-        x = x + self.wanted_in(wanted.sum(1, keepdim=True))
+# A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
+# switches off each in turn.
 
-        mask = scaffolder_mask(clean_slots, noisy_slots, group_start, self.config)[:, :, cached:]
-        rotation = rotary(slots[None], self.config)
-        for layer, cache in itertools.zip_longest(self.layers, caches):
-            x = layer(x, rotation, mask, cache)
-        return self.head(x[:, -count:]), self.next_head(x[:, :-count])  # (B, N, D), (B, C, D)
+END_PENALTY = 2.0
 
-    def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
-        """The denoising loss, and a GPT's loss on the clean copy."""
-        words = self.candidates()
-        u = F.embedding(scaffold, words.u)  # (B, K, E)
-        y = add_noise(u, noise.r, noise.epsilon)
-        slots = torch.arange(scaffold.shape[1], device=y.device)
-        context, forecast = self(scaffold, y, noise.r, slots, noise.group_start, template, words)
-        logits = context @ words.table.T + words.evidence(y)  # (B, K, V)
-        targets = scaffold.masked_fill(template.pinned != PAD, PAD)
-        if self.config.loss == "ce":
-            denoising = cross_entropy(logits, targets)
-        else:
-            # Eq. 1 is the squared error of a guess at ε. A guess û at u implies the guess
-            # (y - r²·û)/r at ε, which is off by r·(u - û).
-            error = noise.r**2 * (logits.softmax(-1) @ words.u - u).square().sum(-1)
-            denoising = (error * (targets != PAD)).sum() / (targets != PAD).sum().clamp(min=1)
-        following = forecast[:, :-1] @ words.table.T + words.log_prior
-        return denoising, cross_entropy(following, scaffold[:, 1:])
 
-    @torch.inference_mode()
-    def denoise(
-        self,
-        request: Request,
-        stories: int,
-        steps: int,
-        lag: int,
-        rng: torch.Generator,
-        use_cache: bool = True,
-        until_end: bool = True,  # otherwise fill every slot, and never wait for a GPU's answer
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield the best guess at the scaffold, (B, K), and its confidence after every pass.
+def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
+    """Guidance, (B, N, D). The clean copy reads the last pass's guesses as a GPT would, and knows
+    better than the denoiser what follows what. So a slot heeds the one before it, as r rises.
 
-        Every block takes `steps` steps, and starts `lag` passes after the block before it. More
-        lag gives a block clearer predecessors, and costs passes. Time runs to the right:
+    Both know the story's topic, and counted twice it would take the story over. Taking away the
+    story's mean forecast leaves only what is particular to this place.
+    """
+    known = ((guess != PAD) & (guess != END))[:, : active.stop, None]  # (B, K, 1)
+    topic = (forecast * known).sum(1, keepdim=True) / known.sum(1, keepdim=True)
+    particular = F.pad((forecast - topic) * known, (0, 0, 1, 0))  # each slot's goes to the next
+    return (r / MAX_SIGNAL)[:, None] * particular[:, active]
 
-                     lag 0: all at once    lag 2: MultiBD      lag 4 = steps: SingleBD
-            block a  1234                  1234====            1234========
-            block b  1234                  ..1234==            ....1234====    = is done, cached
-            block c  1234                  ....1234            ........1234    . is not begun
 
-        SingleBD is block diffusion, one block at a time. MultiBD (arXiv 2606.29215) overlaps them.
-        """
-        device, block, slots = rng.device, self.config.block, len(request.banned)
-        template = Template(*(part.expand(stories, *part.shape[1:]) for part in request.template))
-        words, banned = self.candidates(request.allowed), request.banned[:, request.allowed]
-        overused = (request.allowed == END) | (request.allowed == request.template.wanted.T).any(0)
-        scaffold, free = template.pinned.clone(), template.pinned == PAD
-        confidence = 1 - free.float()
-        # r before each step. Little is decided between 0 and 1, so one step crosses that range.
-        levels = F.pad(torch.linspace(1, MAX_SIGNAL, steps, device=device), (1, 0))
-        y = torch.zeros(stories, slots, self.config.diffusion_width, device=device)  # r = 0
-        caches = [Cache() for _ in self.layers] if use_cache else []
-        needed, given = slots // block, request.first_free // block  # the prompt fills `given`
-        taken = [steps] * given + [0] * (needed - given)  # the steps that each block has taken
+def fading(r: Tensor) -> Tensor:
+    """Early noise varies a story. Late noise tips a slot when its neighbours cannot follow."""
+    return (1 - r / MAX_SIGNAL)[:, None]
 
-        while (done := taken.count(steps)) < needed:
-            begun = min(1 + sum(n >= lag for n in taken), needed)
-            first, last = done * block, begun * block
-            active, noisy = slice(first, last), torch.arange(first, last, device=device)
-            step = torch.cat([noisy.new_full((block,), n) for n in taken[done:begun]])  # (N,)
-            r = levels[step].expand(stories, -1)  # (B, N)
-            group = torch.full_like(r, first)  # the active blocks are one group
-            guess = scaffold[:, :last]  # from the last pass; PAD in a block that is just begun
-            context, forecast = self(guess, y[:, active], r, noisy, group, template, words, caches)
-            for cache in caches:  # keep what is final, but for one slot whose forecast is needed
-                cache.length = max(first - 1, 0)
 
-            # Guidance. The clean copy has read our guesses as a GPT would, and it knows better than
-            # the denoiser what follows what. So each slot also heeds the slot before it, and more
-            # as the guesses become clear.
-            clarity = r[..., None] / MAX_SIGNAL  # (B, N, 1) from 0 towards 1
-            forecast = forecast * (guess != PAD)[:, -forecast.shape[1] :, None]
-            advice = F.pad(forecast, (0, 0, 1, 0))[:, -len(noisy) - 1 : -1]  # (B, N, D)
-            context = (context + GUIDANCE * clarity * advice) @ words.table.T  # (B, N, V)
-            repeats = F.pad(guess, (1, 0))[:, active, None] == request.allowed
-            context = context - PENALTY * (overused | repeats)
-            context = context.masked_fill(banned[active], -math.inf)
-            posterior = (context + words.evidence(y[:, active])).softmax(-1)
+def end_penalty(words: Tensor) -> Tensor:
+    """A story stops at the first END of any slot, so stray ones can only shorten it."""
+    return END_PENALTY * (words == END)
 
-            # Take `gain` more looks at u, with the mean guess û standing in for it: the step of a
-            # DDPM. The looks' noise is the only randomness. It tips a slot towards one word, and
-            # taking the mean leaves the slot free to change until its neighbours are clear too.
-            # Early noise varies the story and late noise only spoils it, so it fades.
-            gain = (levels[step + 1] ** 2 - r**2)[..., None]
-            epsilon = torch.randn(y[:, active].shape, generator=rng, device=device)
-            epsilon = NOISE * (1 - clarity) * epsilon
-            y[:, active] += gain * (posterior @ words.u) + gain.sqrt() * epsilon
-            taken[done:begun] = [n + 1 for n in taken[done:begun]]
 
-            # After a block's last step, this guess is final.
-            probability, best = (context + words.evidence(y[:, active])).softmax(-1).max(-1)
-            scaffold[:, active] = request.allowed[best].where(free[:, active], guess[:, active])
-            confidence[:, active] = probability.where(free[:, active], 1.0)
-            yield scaffold[:, :last], confidence[:, :last]
+def pair_quotes(slots: Sequence[Sequence[tuple[int, float]]]) -> list[int]:
+    """Of each slot's (word, log probability), the likeliest sequence whose quote marks pair.
 
-            # Blocks behind an END wait, and go on only if that guess changes.
-            if until_end and lag:
-                before_end = ((scaffold == END).cumsum(1) == 0).sum(1)  # (B,) slots
-                needed = min(int(before_end.max()) // block + 1, len(taken))
+    Slots decide side by side, so their likeliest words need not. This is Viterbi's algorithm.
+    """
+    best: dict[bool, tuple[float, list[int]]] = {False: (0.0, [])}  # is a quote open? -> the best
+    for options in slots:
+        before, best = best, {}
+        for (is_open, (total, path)), (word, score) in itertools.product(before.items(), options):
+            misplaced = word == (OPEN_QUOTE if is_open else CLOSE_QUOTE)  # a user may insist
+            state = word == OPEN_QUOTE or (is_open and word != CLOSE_QUOTE)
+            longer = total + score - 1000 * misplaced, [*path, word]
+            best[state] = max(best.get(state, longer), longer)
+    return best[False][1] if False in best else [*best[True][1], CLOSE_QUOTE]
 
 
 # ------------------------------------------------------------------------------------------------
-# The filler (§3.3): writes the pattern, for all sentences at once
+# 4. The filler (§3.3): writes the pattern, for all sentences at once
 #
 # At each step it says a filler word, or BLANK for "the next keyword goes here". So it cannot drop,
 # reorder or invent a keyword. The scaffold shows where each sentence starts, so none has to wait.
@@ -553,10 +441,6 @@ class Inputs(NamedTuple):
     turn: Tensor  # when it is fed, for the mask: the number of the pass, negative in the prompt
 
 
-def ends_sentence(words: Tensor) -> Tensor:
-    return (words >= SENTENCE_ENDS.start) & (words < SENTENCE_ENDS.stop)
-
-
 def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inputs:
     """Lay out known text, (B, T), in the order in which the filler would have written it.
 
@@ -565,8 +449,7 @@ def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inpu
                           .      She    saw   a        is "One day". Each later sentence starts
                           .      It     was            from the mark that ends the one before.
     """
-    index = torch.arange(words.shape[1], device=words.device)
-    is_end = ends_sentence(words)
+    index, is_end = torch.arange(words.shape[1]), torch.isin(words, torch.tensor(SENTENCE_ENDS))
     sentence = is_end.cumsum(1)
     column = index - (index * is_end).cummax(1).values
     last_given = prompt_length[:, None] - 1
@@ -577,6 +460,58 @@ def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inpu
 def filler_mask(inputs: Inputs) -> Tensor:
     not_later = inputs.turn[:, None, :] <= inputs.turn[:, :, None]
     return (not_later & (inputs.word != PAD)[:, None, :])[:, None]  # (B, 1, T, T)
+
+
+class Memory(NamedTuple):
+    """The scaffold as the filler reads it. It is computed once for each story."""
+
+    ahead: Tensor  # (B, K + 1, D) each slot with the slots after it
+    keys_and_values: list[tuple[Tensor, Tensor]]  # for each layer's cross-attention
+    mask: Tensor  # (B, 1, 1, K + 1)
+    table: Tensor  # (fillers, D) the words that it may say
+
+
+class Filler(nn.Module):
+    fillers: Tensor
+    column: Tensor
+
+    def __init__(self, config: Config, is_keyword: Sequence[bool]):
+        super().__init__()
+        self.config, is_filler = config, ~torch.tensor(is_keyword)
+        self.register_buffer("fillers", is_filler.nonzero()[:, 0], False)  # logits' column -> id
+        self.register_buffer("column", is_filler.cumsum(0) - 1, False)  # and back
+        self.word_table = nn.Embedding(len(is_keyword), config.width)
+        self.ahead_in = nn.Linear(LOOKAHEAD * config.width, config.width, bias=False)
+        self.crosses: Any = nn.ModuleList(Attention(config) for _ in range(config.filler_layers))
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.filler_layers))
+        self.head = Head(config)
+
+    def read(self, scaffold: Tensor) -> Memory:
+        windows = F.pad(scaffold, (0, LOOKAHEAD)).unfold(1, LOOKAHEAD, 1)  # (B, K + 1, LOOKAHEAD)
+        ahead = self.ahead_in(self.word_table(windows).flatten(2))
+        rotation = rotary(torch.arange(ahead.shape[1], device=ahead.device)[None], self.config)
+        keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in self.crosses]
+        mask = windows[:, None, None, :, 0] != PAD
+        return Memory(ahead, keys_and_values, mask, self.word_table(self.fillers))
+
+    def forward(
+        self, inputs: Inputs, memory: Memory, mask: Tensor, cache: Cache | None = None
+    ) -> Tensor:
+        """(B, T, fillers) logits of the next word of the pattern."""
+        rows = torch.arange(len(mask), device=mask.device)[:, None]
+        x = self.word_table(inputs.word) + memory.ahead[rows, inputs.cursor]  # (B, T, D)
+        in_story = rotary(inputs.position, self.config)
+        in_scaffold = rotary(inputs.cursor, self.config)
+        for i, (cross, layer) in enumerate(zip(self.crosses, self.layers, strict=True)):
+            x = x + cross(norm(x), in_scaffold, *memory.keys_and_values[i], memory.mask)
+            x = layer(x, in_story, mask, cache and cache.layer(i))
+        return self.head(x) @ memory.table.T
+
+    def loss(self, scaffold: Tensor, inputs: Inputs, pattern: Tensor) -> Tensor:
+        """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
+        logits = self(inputs, self.read(scaffold), filler_mask(inputs))
+        targets = F.pad(pattern[:, 1:], (0, 1), value=PAD)
+        return mean(cross_entropy(logits, self.column[targets]), targets != PAD)
 
 
 @dataclass
@@ -599,241 +534,693 @@ class Sentence:
         self.cursor += choice == BLANK
         self.position += 1
 
-    def show(self, scaffold: Sequence[str], vocabulary: Vocabulary) -> tuple[str, float]:
-        """The text so far, and 1 if it is finished."""
-        keywords = scaffold[self.cursor - self.pattern.count(BLANK) :]
-        words = merge(keywords, [vocabulary.words[i] for i in self.pattern])
-        return "".join(spell(words)), float(not self.is_open())
+
+def start_sentences(scaffold: Sequence[int], first: Sentence) -> list[Sentence]:
+    """The prompt's last sentence goes on, and a new one starts from each later sentence end."""
+    ends = [i for i in range(first.cursor, len(scaffold) - 1) if scaffold[i] in SENTENCE_ENDS]
+    numbered = enumerate(ends, first.position // STRIDE + 1)
+    return [first, *(Sentence(scaffold[i], i + 1, s * STRIDE) for s, i in numbered)]
+
+
+def write(
+    filler: Filler,
+    prompts: list[list[int]],
+    scaffolds: list[list[int]],
+    sampler: Sampler,
+    rng: torch.Generator,
+) -> Iterator[list[list[Sentence]]]:
+    """Yield the sentences that follow the prompt in each story, after every pass."""
+    network = SentenceBuffer(filler, scaffolds, sampler)
+    stories = list(map(start_sentences, scaffolds, network.read_prompts(prompts)))
+    if max(map(len, prompts)) > 1:  # reading them took a pass
+        yield stories
+    while any(rows := [[s for s in story if s.is_open()] for story in stories]):
+        logits = network(rows)  # (B, sentences, fillers), of the stories that are not finished
+        choices = filler.fillers[pick(logits, sampler.temperature, rng)].tolist()
+        for i, chosen in zip(network.live, choices, strict=True):
+            for sentence, choice in zip(rows[i], chosen, strict=False):
+                sentence.append(choice, scaffolds[i])
+        yield stories
 
 
 def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
-    """Sample from softmax(logits / temperature) by the Gumbel trick, which allows temperature 0."""
-    uniform = torch.rand(logits.shape, generator=rng, device=logits.device).clamp(min=1e-20)
-    return (logits - temperature * (-uniform.log()).log()).argmax(-1)
+    """Sample from softmax(logits / temperature). At temperature 0 that is the likeliest word."""
+    total = (logits / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
+    chance = 1 - torch.rand(*logits.shape[:-1], 1, generator=rng, device=logits.device)
+    return torch.searchsorted(total, chance * total[..., -1:])[..., 0]
 
 
-class Memory(NamedTuple):
-    """The scaffold as the filler reads it. It is computed once for each story."""
-
-    scaffold: Tensor  # (B, K)
-    ahead: Tensor  # (B, K + 1, D) each slot with the slots after it
-    keys_and_values: list[tuple[Tensor, Tensor]]  # for each layer's cross-attention
-    mask: Tensor  # (B, 1, 1, K + 1)
+# ================================================================================================
+# Appendix. The method is above; what follows serves it.
+#
+# A. Layers: a GPT's, with rotary positions
 
 
-class Filler(nn.Module):
-    def __init__(self, config: Config, vocabulary: Vocabulary):
+def norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def zero_linear(inputs: int, outputs: int) -> nn.Linear:
+    """Starts at zero, so that every layer starts as the identity."""
+    linear = nn.Linear(inputs, outputs, bias=False)
+    nn.init.zeros_(linear.weight)
+    return linear
+
+
+def rotary(positions: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """(B, T) positions -> the cosines and sines, (B, 1, T, D/H), that `rotate` applies."""
+    half = config.width // config.heads // 2
+    speeds = 2000 ** (torch.arange(half, device=positions.device) / -half)
+    angles = positions[:, None, :, None] * torch.cat([-speeds, speeds])
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, rotation: tuple[Tensor, Tensor]) -> Tensor:
+    cos, sin = rotation
+    first, second = x.chunk(2, -1)
+    return (x * cos + torch.cat([second, first], -1) * sin).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config):
         super().__init__()
-        self.config, self.vocabulary = config, vocabulary
-        self.word_table = nn.Embedding(len(vocabulary.words), config.width)
-        self.ahead_in = nn.Linear(LOOKAHEAD * config.width, config.width, bias=False)
-        self.crosses: Any = nn.ModuleList(Attention(config) for _ in range(config.filler_layers))
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.filler_layers))
-        self.head = Head(config)
+        self.heads = config.heads
+        self.query = nn.Linear(config.width, config.width, bias=False)
+        self.key_value = nn.Linear(config.width, 2 * config.width, bias=False)
+        self.out = zero_linear(config.width, config.width)
 
-    def read(self, scaffold: Tensor) -> Memory:
-        scaffold = scaffold.masked_fill((scaffold == END).cumsum(1) > 1, PAD)  # keep one END
-        windows = F.pad(scaffold, (0, LOOKAHEAD)).unfold(1, LOOKAHEAD, 1)  # (B, K + 1, LOOKAHEAD)
-        ahead = self.ahead_in(self.word_table(windows).flatten(2))
-        rotation = rotary(torch.arange(ahead.shape[1], device=ahead.device)[None], self.config)
-        keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in self.crosses]
-        return Memory(scaffold, ahead, keys_and_values, windows[:, None, None, :, 0] != PAD)
+    def keys_and_values(self, x: Tensor, rotation: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        k, v = self.key_value(x).unflatten(2, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        return rotate(norm(k), rotation), v  # (B, H, T, D/H) each
 
     def forward(
-        self, inputs: Inputs, memory: Memory, mask: Tensor, caches: Sequence[Cache] = ()
+        self, x: Tensor, rotation: tuple[Tensor, Tensor], k: Tensor, v: Tensor, mask: Tensor
     ) -> Tensor:
-        """(B, T, fillers) logits of the next word of the pattern."""
-        ahead = memory.ahead.take_along_dim(inputs.cursor[..., None], 1)
-        x = self.word_table(inputs.word) + ahead  # (B, T, D)
-        in_story = rotary(inputs.position, self.config)
-        in_scaffold = rotary(inputs.cursor, self.config)
-        for i, (cross, layer) in enumerate(zip(self.crosses, self.layers, strict=True)):
-            x = x + cross(norm(x), in_scaffold, *memory.keys_and_values[i], memory.mask)
-            x = layer(x, in_story, mask, caches[i] if caches else None)
-        return self.head(x) @ self.word_table.weight[: self.vocabulary.first_keyword].T
+        q = self.query(x).unflatten(2, (self.heads, -1)).transpose(1, 2)  # (B, H, T, D/H)
+        read = F.scaled_dot_product_attention(rotate(norm(q), rotation), k, v, mask)
+        return self.out(read.transpose(1, 2).flatten(2))  # (B, T, D)
 
-    def loss(self, scaffold: Tensor, inputs: Inputs, pattern: Tensor) -> Tensor:
-        """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
-        logits = self(inputs, self.read(scaffold), filler_mask(inputs))
-        return cross_entropy(logits[:, :-1], pattern[:, 1:])
 
-    def step(
-        self,
-        state: Tensor,  # (3, B, S) the word, cursor and position of S sentences in each story
-        seen: Tensor,  # (B, cached) which places in the cache hold a word of the story
-        memory: Memory,
-        caches: Sequence[Cache],
-        temperature: float,
-        rng: torch.Generator,
-    ) -> tuple[Tensor, Tensor]:
-        """One pass: (B, S, 2) each sentence's next two choices, and `seen` after it.
+class Layer(nn.Module):
+    def __init__(self, config: Config):
+        super().__init__()
+        self.attention = Attention(config)
+        self.up = nn.Linear(config.width, 4 * config.width, bias=False)
+        self.down = zero_linear(4 * config.width, config.width)
 
-        A sentence is fed its last word, and also its next keyword, on the bet that it will choose
-        BLANK. If so, the choice after that is ready too. If not, the second choice is PAD, and the
-        keyword stays hidden in the cache. This is speculative decoding, with a free draft.
-        """
-        word, cursor, position = state
-        bet = memory.scaffold.gather(1, cursor)
-        bet = bet.masked_fill(bet < SENTENCE_ENDS.stop, PAD)  # nothing follows a sentence's end
-        fed = torch.cat([state, torch.stack([bet, cursor + 1, position + 1])], 2)  # (3, B, 2·S)
+    def forward(self, x: Tensor, rotation: Any, mask: Tensor, cached: Any = None) -> Tensor:
+        h = norm(x)
+        k, v = self.attention.keys_and_values(h, rotation)
+        if cached is not None:  # store these among the earlier passes', and attend to them all
+            keys, values, places = cached
+            k = keys.index_copy_(2, places, k)[:, :, : mask.shape[-1]]
+            v = values.index_copy_(2, places, v)[:, :, : mask.shape[-1]]
+        x = x + self.attention(h, rotation, k, v, mask)
+        return x + self.down(F.relu(self.up(norm(x))).square())
 
-        seen, count = torch.cat([seen, word != PAD], 1), word.shape[1]
-        own_bet = torch.eye(2 * count, dtype=torch.bool, device=seen.device)[:, count:]
-        mask = [seen[:, None].expand(-1, 2 * count, -1), own_bet.expand(len(seen), -1, -1)]
-        inputs = Inputs(fed[0], fed[1], fed[2], turn=torch.zeros_like(fed[0]))
-        logits = self(inputs, memory, torch.cat(mask, 2)[:, None], caches)
-        choices = BLANK + pick(logits[..., BLANK:], temperature, rng)  # no <unk>, no <space>
-        first, second = choices.chunk(2, 1)
-        won = (first == BLANK) & (bet != PAD)
-        return torch.stack([first, second.where(won, PAD)], 2), torch.cat([seen, won], 1)
 
-    @torch.inference_mode()
-    def write(
-        self,
-        prompt: list[int],
-        scaffolds: list[list[int]],
-        temperature: float,
-        rng: torch.Generator,
-    ) -> Iterator[list[list[Sentence]]]:
-        """Yield the sentences that follow the prompt in each story, after every pass."""
-        device = self.word_table.weight.device
-        memory, caches = self.read(pad(scaffolds).to(device)), [Cache() for _ in self.layers]
-        is_slot = [self.vocabulary.is_keyword[word] for word in prompt]
-        given = filler_inputs(pad([prompt]), pad([is_slot]), torch.tensor([len(prompt)]))
+class Head(nn.Module):
+    """(..., D) -> (..., D). A word's logit is its product with the row that embeds the word."""
 
-        stories = []  # the prompt's last sentence resumes, and one starts at each later end
-        word, cursor, position, _ = (int(column[0, -1]) for column in given)
-        for scaffold in scaffolds:
-            sentences = [Sentence(word, cursor, position)]
-            for slot in range(cursor, len(scaffold) - 1):
-                if scaffold[slot] in SENTENCE_ENDS:
-                    start = (position // STRIDE + len(sentences)) * STRIDE
-                    sentences.append(Sentence(scaffold[slot], slot + 1, start))
-            stories.append(sentences)
+    def __init__(self, config: Config):
+        super().__init__()
+        self.out = zero_linear(config.width, config.width)
 
-        before = Inputs(*(column[:, :-1].expand(len(stories), -1).to(device) for column in given))
-        seen = before.word != PAD
-        if len(prompt) > 1:
-            self(before, memory, filler_mask(before), caches)
-            yield stories
+    def forward(self, x: Tensor) -> Tensor:
+        return self.out(norm(x)) / math.sqrt(x.shape[-1])
 
-        while any(sentence.is_open() for story in stories for sentence in story):
-            rows = [[sentence for sentence in story if sentence.is_open()] for story in stories]
-            words = pad([[sentence.word for sentence in row] for row in rows])
-            cursors = pad([[sentence.cursor for sentence in row] for row in rows])
-            positions = pad([[sentence.position for sentence in row] for row in rows])
-            state = torch.stack([words, cursors, positions]).to(device)
-            choices, seen = self.step(state, seen, memory, caches, temperature, rng)
-            for row, chosen, scaffold in zip(rows, choices.tolist(), scaffolds, strict=True):
-                for sentence, (first, second) in zip(row, chosen, strict=False):
-                    sentence.append(first, scaffold)
-                    if second != PAD:
-                        sentence.append(second, scaffold)
-            yield stories
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """(B, T). F.cross_entropy would first copy bfloat16 logits to float32, which is slow."""
+    return -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0].float()
+
+
+def mean(values: Tensor, counts: Tensor) -> Tensor:
+    """The mean of the values that count, and 0 if none does."""
+    return (values * counts).sum() / counts.sum().clamp(min=1)
+
+
+def pad(rows: Sequence[Sequence[int]], length: int = 0, multiple: int = 1) -> Tensor:
+    """Lists of ids as one (B, length) tensor, which is widened to fit the longest."""
+    length = math.ceil(max(length, *map(len, rows)) / multiple) * multiple
+    return torch.tensor([[*row] + [PAD] * (length - len(row)) for row in rows], dtype=torch.long)
+
+
+class Batch(NamedTuple):
+    scaffold: Tensor  # (B, K) the scaffolder's: END to the end of its last block, then PAD
+    template: Template
+    noise: Noise
+    keywords: Tensor  # (B, K) the scaffold that the filler reads
+    inputs: Inputs
+    pattern: Tensor  # (B, T)
 
 
 # ------------------------------------------------------------------------------------------------
-# Control (§4): a prompt, a pattern and wanted keywords all become slots that are not free
+# B. What the two loops keep between passes
 
+
+class Cache:
+    """Every layer's keys and values, (B, H, capacity, D/H) each."""
+
+    def __init__(self, network: Any, stories: int):
+        heads, weight = network.config.heads, network.word_table.weight
+        shape = stories, heads, 0, network.config.width // heads
+        self.tensors = [weight.new_zeros(shape) for _ in range(2 * len(network.layers))]
+
+    def reserve(self, start: int, count: int, multiple: int = 128) -> int:
+        """Send the next pass's keys and values to `count` places from `start` on. The capacity."""
+        self.places = torch.arange(start, start + count, device=self.tensors[0].device)
+        if (missing := start + count - self.tensors[0].shape[2]) > 0:
+            for i, tensor in enumerate(self.tensors):
+                self.tensors[i] = F.pad(tensor, (0, 0, 0, missing + -missing % multiple))
+        return self.tensors[0].shape[2]
+
+    def layer(self, i: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.tensors[2 * i], self.tensors[2 * i + 1], self.places
+
+    def keep(self, rows: Any) -> None:
+        for i, tensor in enumerate(self.tensors):
+            self.tensors[i] = tensor[rows]
+
+
+@functools.cache
+def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(forward, dynamic=False)
+
+
+def run(network: nn.Module, compile: bool, *arguments: Any) -> Any:
+    if not compile:
+        return network(*arguments)
+    try:
+        return compiled(type(network).forward)(network, *arguments)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        raise ValueError(f"cannot compile: {first_line(error)}") from error
+
+
+class Draft:
+    """The scaffolds while they are denoised. Each slot keeps its few likeliest words."""
+
+    def __init__(self, template: Template, config: Config):
+        self.pinned = pinned = template.pinned  # (B, K)
+        self.y = torch.zeros(*pinned.shape, config.diffusion_width, device=pinned.device)
+        self.r = torch.zeros(pinned.shape[1], device=pinned.device)
+        self.options = pinned[..., None].repeat(1, 1, 4)  # PAD in a block that is not begun
+        self.scores = torch.zeros(self.options.shape, device=pinned.device)  # log probabilities
+        self.guess = self.options[..., 0]
+
+    def update(
+        self, live: Tensor, active: slice, y: Tensor, r: Tensor, logits: Tensor, words: Tensor
+    ) -> None:
+        scores, best = logits.log_softmax(-1).topk(min(4, len(words)))
+        pinned, top = self.pinned[live, active, None], slice(best.shape[-1])
+        self.y[live, active], self.r[active] = y, r
+        self.options[live, active, top] = words[best].where(pinned == PAD, pinned)
+        self.scores[live, active, top] = scores.where(pinned == PAD, 0)
+
+
+def commit(draft: Draft) -> list[list[int]]:
+    """Each story's keywords up to its first END, as whole sentences with paired quote marks."""
+    scaffolds = []
+    for options, scores in zip(draft.options.tolist(), draft.scores.tolist(), strict=True):
+        slots = itertools.takewhile(lambda s: s[0][0] != END, zip(options, scores, strict=True))
+        scaffold = pair_quotes(
+            [
+                [(w, p) for w, p in zip(*slot, strict=True) if w not in (PAD, END) and p > -1e4]
+                for slot in slots
+            ]
+        )
+        scaffolds.append(scaffold + [PERIOD] * (scaffold[-1] not in SENTENCE_ENDS) + [END])
+    return scaffolds
+
+
+class BlockBuffer:
+    """Runs the scaffolder on the running blocks, and reads the finished ones from a cache.
+
+    To be compiled, it has room for a fixed number of blocks, so that every pass has one shape.
+    The idle ones come last, where the mask hides them from the others.
+    """
+
+    def __init__(self, network: Scaffolder, template: Template, words: Candidates, how: Sampler):
+        self.network, self.words, self.hints = network, words, network.hints(template)
+        self.forecast = torch.zeros_like(self.hints)  # (B, K, D)
+        self.live = torch.arange(len(self.hints), device=self.hints.device)
+        self.cache, self.cached = Cache(network, len(self.live)), 0
+        blocks = math.ceil(how.steps / how.lag) if how.lag else MAX_SLOTS
+        self.room = how.compile * min(min(blocks, how.buffer) * network.config.block, MAX_SLOTS)
+
+    def __call__(self, draft: Draft, active: slice) -> tuple[Tensor, Tensor]:
+        """The context of the active slots, (B, N, D), and every forecast so far."""
+        config, device, live = self.network.config, self.live.device, self.live[:, None]
+        start, stop = self.cached, max(active.stop, active.start + self.room)
+        noisy = torch.arange(active.start, stop, device=device)
+        stop = max(stop, start + self.room + config.block) if self.room else stop
+        clean = torch.arange(stop, device=device)  # with the block that has just finished
+        mask = scaffolder_mask(clean, noisy, torch.full_like(noisy, active.start)[None], config)[
+            :, :, start:
+        ]
+        slots = torch.cat([clean[start:], noisy])
+        capacity = self.cache.reserve(
+            start, len(slots), 2 * self.room + MAX_SLOTS if self.room else 64
+        )
+        if self.room:
+            mask = F.pad(mask, (0, capacity - mask.shape[-1]), value=-math.inf)
+        read = slots.clamp(max=len(draft.r) - 1)  # idle slots may lie past the last
+        clean, noisy = read.split([stop - start, len(noisy)])
+        inputs = (
+            draft.y[live, noisy],
+            draft.r[noisy].expand(len(live), -1),
+            draft.pinned[live, noisy],
+        )
+        rest = slots, self.hints[live, read], mask, self.words, self.cache
+        context, forecast = run(
+            self.network, self.room > 0, draft.guess[live, clean], *inputs, *rest
+        )
+        self.forecast[self.live, start : active.stop] = forecast[:, : active.stop - start]
+        self.cached = active.start
+        return context[:, : active.stop - active.start], self.forecast[self.live, : active.stop]
+
+    def keep(self, goes_on: Tensor) -> Tensor:
+        """Drop the finished stories. A fixed shape keeps them until all are."""
+        if not (goes_on.any() if self.room else goes_on.all()):
+            self.live = self.live[goes_on]
+            self.cache.keep(goes_on)
+        return self.live
+
+
+class SentenceBuffer:
+    """Runs the filler on the last word of each open sentence, and caches the earlier words."""
+
+    def __init__(self, network: Filler, scaffolds: list[list[int]], how: Sampler):
+        self.network, self.fixed, self.device = network, how.compile, network.fillers.device
+        self.memory = network.read(
+            pad(scaffolds, multiple=128 if self.fixed else 1).to(self.device)
+        )
+        self.live, self.cache = list(range(len(scaffolds))), Cache(network, len(scaffolds))
+        self.is_slot = torch.ones(len(network.column), dtype=torch.bool)
+        self.is_slot[network.fillers.cpu()] = False
+        self.banned = torch.where((network.fillers == PAD) | (network.fillers == UNK), -math.inf, 0)
+
+    def read_prompts(self, prompts: list[list[int]]) -> list[Sentence]:
+        """Cache all but each prompt's last word, which starts the sentence that is returned."""
+        words, lengths = pad(prompts), torch.tensor(list(map(len, prompts)))
+        given = filler_inputs(words, self.is_slot[words], lengths)
+        inputs = Inputs(*(part.to(self.device) for part in given))
+        self.seen = (inputs.word != PAD) & (inputs.turn < 0)  # (B, cached) what the cache holds
+        if words.shape[1] > 1:
+            self.cache.reserve(0, words.shape[1], 512 if self.fixed else 128)
+            self.network(inputs, self.memory, filler_mask(inputs), self.cache)
+        last = torch.stack(given[:3], -1)[range(len(prompts)), lengths - 1]
+        return [Sentence(*row) for row in last.tolist()]
+
+    def __call__(self, sentences: list[list[Sentence]]) -> Tensor:
+        kept = [row for row, i in enumerate(self.live) if sentences[i] or self.fixed]
+        if len(kept) < len(self.live):  # drop the finished stories
+            ahead, layers, mask, table = self.memory
+            layers = [(k[kept], v[kept]) for k, v in layers]
+            self.memory, self.seen = Memory(ahead[kept], layers, mask[kept], table), self.seen[kept]
+            self.live = [self.live[row] for row in kept]
+            self.cache.keep(kept)
+        rows = [
+            [x for s in sentences[i] for x in (s.word, s.cursor, s.position)] for i in self.live
+        ]
+        fed = pad(rows, multiple=3 * 16 if self.fixed else 1).to(self.device)
+        word, cursor, position = fed.unflatten(1, (-1, 3)).unbind(2)
+        capacity = self.cache.reserve(self.seen.shape[1], word.shape[1], 512 if self.fixed else 128)
+        self.seen = torch.cat([self.seen, word != PAD], 1)
+        mask = F.pad(self.seen, (0, self.fixed * (capacity - self.seen.shape[1])))[:, None, None]
+        inputs = Inputs(word, cursor, position, turn=position)  # the mask has no need of turns
+        return run(self.network, self.fixed, inputs, self.memory, mask, self.cache) + self.banned
+
+
+# ------------------------------------------------------------------------------------------------
+# C. Words: text <-> words <-> ids (§3.1)
+
+RESERVED = ["<pad>", "<unk>", "<space>", "<begin>", "<end>", "<break>", *".!?”“", "<blank>"]
+PAD, UNK, SPACE, BEGIN, END, BREAK, PERIOD, BANG, QUERY, CLOSE_QUOTE, OPEN_QUOTE, BLANK = range(12)
+UNPRINTED = {word for word in RESERVED if word[0] == "<"}
+END_MARKS = frozenset({PERIOD, BANG, QUERY, CLOSE_QUOTE})
+SENTENCE_ENDS = (BEGIN, END, BREAK, *END_MARKS)  # a new sentence follows each
+CONTENT_TAGS = ("noun", "verb", "adj", "adv")
+MAX_SLOTS, MAX_SENTENCE = 256, 48  # the longest scaffold, and the longest sentence in words
+
+WORD = re.compile(
+    r"""([ ]?)(
+        (?:Mrs?|Ms|Dr|St)\. | \d+(?:[.,:]\d+)+(?![^\W_]) | \.\.\.   # these end no sentence
+      | 's(?![^\W_]) | [^\W_]+(?:(?:-|'(?!s(?![^\W_])))[^\W_]+)*    # 's, don't, ice-cream
+      | \S
+    )(?=([ ]|$)?)""",
+    re.VERBOSE,
+)
+NO_SPACE_BEFORE = {*".,!?;:)”", "'s", "..."}
+NO_SPACE_AFTER = {*"(“", "<begin>"}
+
+
+def normalise(text: str) -> str:
+    """Straighten quote marks, and turn each run of white space into one space."""
+    text = unicodedata.normalize("NFC", text)  # é has two spellings
+    return " ".join(re.sub("[‘’]", "'", re.sub("[“”]", '"', text)).split())
+
+
+def usual_space(before: str, word: str) -> bool:
+    return before not in NO_SPACE_AFTER and word not in NO_SPACE_BEFORE
+
+
+def tokenize(text: str) -> list[str]:
+    """Cut text into words. <space> marks unusual spacing, as in "$3", so that nothing is lost."""
+    words, is_open = ["<begin>"], False
+    for space, word, space_after in WORD.findall(normalise(text) + " "):
+        if word == '"':  # spacing tells which way it faces, or else the marks before it do
+            spaced = bool(space) or len(words) == 1
+            is_open = spaced if spaced != bool(space_after) else not is_open
+            word = "“" if is_open else "”"
+        if bool(space) != usual_space(words[-1], word):
+            words.append("<space>")
+        words.append(word)
+    return words
+
+
+def spell(words: Sequence[str]) -> list[str]:
+    """Each word as it is printed: "".join(spell(tokenize(text))) == normalise(text)."""
+    pieces, before, unusual = [], "<begin>", False
+    for word in words:
+        if word in UNPRINTED:
+            pieces.append("")
+            unusual = unusual or word == "<space>"
+        else:
+            would_merge = before[-1].isalnum() and word[0].isalnum()
+            space = would_merge or usual_space(before, word) != unusual
+            pieces.append(" " * space + ('"' if word in "“”" else word))
+            before, unusual = word, False
+    return pieces
+
+
+class Vocabulary:
+    """Every word has one id and one part-of-speech tag, so sampling needs no tagger."""
+
+    def __init__(self, tags: dict[str, str], keyword_tags: Sequence[str]):
+        self.tags, self.words = tags, RESERVED + list(tags)
+        self.ids = {word: i for i, word in enumerate(self.words)}
+        # Sentences are written side by side, so what they must agree on is in the scaffold too:
+        # pronouns, quote marks and sentence ends.
+        nameable = {self.ids[w] for w in tags if tags[w] in (*keyword_tags, "name", "pronoun")}
+        self.keywords = frozenset(nameable | END_MARKS | {OPEN_QUOTE})  # what a free slot may be
+        self.is_keyword = [i in self.keywords or i in SENTENCE_ENDS for i in self.ids.values()]
+        self.classes = {  # what a blank may be
+            tag: frozenset(self.ids[w] for w in tags if tags[w] == tag and w.isalpha())
+            for tag in (*CONTENT_TAGS, "name")
+        }
+        self.content = frozenset().union(*self.classes.values())
+        self.keyword_blank = frozenset(nameable)
+
+    def encode(self, words: Sequence[str]) -> list[int]:
+        return [self.ids.get(word) or self.closest(word) for word in words]
+
+    def closest(self, word: str) -> int:
+        """A word's id, in whichever letter case the model knows it, or without its full stop."""
+        forms = word, word.lower(), word.title(), word.removesuffix(".")
+        return next((self.ids[form] for form in forms if form in self.ids), UNK)
+
+    def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
+        """A known name for each unknown one, which lets it come back in the story."""
+        unknown = dict.fromkeys(
+            word
+            for before, word in itertools.pairwise(words)
+            if word[0].isupper() and word[-1] != "." and self.tags.get(word) not in ("name", "noun")
+            if self.closest(word) == UNK
+            or re.fullmatch(r"named|[A-Z]\w+\.", before)  # "named Happy", "Mr. Brown"
+            or (re.fullmatch("[a-z]+", before) and word not in self.ids)  # "saw Pebble"
+        )
+        known = sorted(self.classes["name"] - set(self.encode(words)))
+        return dict(zip(unknown, known, strict=False))
+
+    def recase(self, word: str, before: Sequence[str]) -> str:
+        """A word's capital follows from its place, which the scaffolder could not know."""
+        place = " ".join(["<begin>", *(w for w in before[-6:] if w not in UNPRINTED)])
+        if re.search(r"(<begin>| [.!?]| \. ”|(<begin>|[.!?”,:]) “)$", place):
+            return word[0].upper() + word[1:]
+        is_proper = self.tags.get(word, "name") in ("name", "noun") or re.match(r"I\b", word)
+        return word.lower() if re.search(r"([\w,;]|, ”)$", place) and not is_proper else word
+
+    def split(self, text: str) -> tuple[list[str], str]:
+        words = tokenize(text.replace("_", " "))
+        names, scaffold, pattern = self.stand_ins(words), [], []
+        for word in words[1:]:
+            i = names.get(word) or self.closest(word)
+            scaffold += [normalise(word)] * self.is_keyword[i]
+            blank = f"_{self.tags[self.words[i]]}" if i in self.content else "_"
+            pattern.append(blank if i in self.content or (i == UNK and word.isalpha()) else word)
+        return scaffold, "".join(spell(pattern))
+
+
+# ------------------------------------------------------------------------------------------------
+# D. Requests (§4). Whatever a user gives becomes a row of places, one for each slot: a word that
+# is fixed there, or the set of words that may go there.
+
+BATCH = 32  # stories that are told at once
 MAX_GIVEN, MAX_WANTED, MAX_STORIES, MAX_STEPS = 200, 10, 256, 256  # limits on a request
-MIN_SLOTS, TYPICAL_SLOTS = 8, 72  # the least that follows what was given, and a usual scaffold
-BLANKS = re.compile(r"_+")
+MIN_SLOTS, TYPICAL_SLOTS = 8, 56  # the least that follows what was given, and a usual scaffold
+BLANKS = re.compile(r"_+(?:(noun|verb|adj|adv|name)(?![^\W_]))?", re.IGNORECASE)
+Place = str | frozenset[int]
+
+
+def join(first: str, second: str) -> str:
+    """The space between two texts, unless one of them has it or the marks want none."""
+    words = tokenize(first)
+    is_open = words.count("“") > words.count("”")
+    word = "”" if is_open and second[:1] == '"' else [*tokenize(second), ""][1]
+    word = tokenize(second)[2] if word == "<space>" else word
+    return " " * bool(first[-1:].strip() and second[:1].strip() and usual_space(words[-1], word))
 
 
 class Request:
-    """Turns what a user typed into a template, and the models' output back into text."""
+    """One story's places, and the way back from the models' output to text."""
 
-    def __init__(self, model: SFDiff, prompt: str, wanted: Sequence[str], pattern: str):
-        self.vocabulary = vocabulary = model.vocabulary
-        self.prompt, self.pattern, self.prompt_words = prompt, pattern, tokenize(prompt)
-        words = tokenize(f"{prompt} {BLANKS.sub('_', pattern)}")
-        if len(words) - words.count("<space>") - 1 > MAX_GIVEN:
-            raise ValueError(f"the prompt and the pattern may have {MAX_GIVEN} words together")
-        if len(wanted) > MAX_WANTED:
-            raise ValueError(f"at most {MAX_WANTED} keywords can be given")
-        if wanted and pattern:
-            raise ValueError("a pattern fixes every place: write the keywords into it instead")
-        if any("_" in word and word != "_" for word in words[len(self.prompt_words) :]):
-            raise ValueError("a blank stands for a whole word, so it cannot touch a letter")
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        chance: random.Random,
+        prompt: str = "",
+        keywords: str = "",
+        pattern: str = "",
+        scaffold: str = "",
+        ending: str = "",
+        choices: Sequence[Collection[str] | None] | None = None,
+    ):
+        self.vocabulary, self.prompt, self.ending = vocabulary, prompt, ending
+        self.pattern = join(prompt, pattern) + pattern
+        self.prompt_words, last = tokenize(prompt), tokenize(ending)[1:]
+        first = tokenize(prompt + BLANKS.sub("_", self.pattern))
+        wanted = re.findall(r"(?:\d,(?=\d)|[^\s,;<>])+", keywords)
+        plan = self.read_scaffold(scaffold)
+        if sum(word != "<space>" for word in first + last) - 1 > MAX_GIVEN:
+            raise ValueError(f"the prompt, pattern and ending may have {MAX_GIVEN} words together")
+        if len(wanted) > MAX_WANTED or len(plan) > MAX_SLOTS:
+            raise ValueError(f"at most {MAX_WANTED} keywords, or a scaffold of {MAX_SLOTS} slots")
 
-        self.stand_ins = vocabulary.stand_ins(words + tokenize(", ".join(wanted)))
-        ids = {word: vocabulary.closest(word) for word in [*words, *wanted]} | self.stand_ins
-        self.prompt_ids = [ids[word] for word in self.prompt_words]
-        is_blank = [word == "_" and i >= len(self.prompt_words) for i, word in enumerate(words)]
-        is_slot = [is_blank[i] or vocabulary.is_keyword[ids[word]] for i, word in enumerate(words)]
+        typed = [*first, "<begin>", *last, *(w for word in wanted + plan for w in (",", word))]
+        self.stand_ins = vocabulary.stand_ins(typed)
+        self.prompt_ids = list(map(self.id, self.prompt_words))
+        start = len(self.prompt_words)
+        is_slot = [self.is_slot(w) or (w == "_" and i >= start) for i, w in enumerate(first)]
+        self.shown = [BLANK if s else self.id(w) for w, s in zip(first, is_slot, strict=True)]
+        opening = [word for word in self.prompt_words if self.is_slot(word)]
+        closing = [word for word in last if self.is_slot(word)]
+        further = wanted + [word for word in closing if self.id(word) in vocabulary.content]
+        self.wanted = list(dict.fromkeys(map(self.id, further)))[:MAX_WANTED]
 
-        # What each slot was typed as, or "" if it is free: "Lily saw a _" is <begin>, Lily, "".
-        self.typed = ["" if is_blank[i] else word for i, word in enumerate(words) if is_slot[i]]
-        self.blanks = [slot for slot, word in enumerate(self.typed) if not word]
-        span = min(TYPICAL_SLOTS, MAX_SLOTS - len(self.typed) - 2 * MIN_SLOTS)
-        for word in wanted:  # spread them through the story
-            self.typed += [""] * (span // (len(wanted) + 1) - 1) + [word]
+        if pattern or plan:
+            words = list(itertools.compress(first, is_slot))[len(opening) :]
+            words = words if pattern else without(plan, opening[1:], closing)
+            body = self.limit_blanks(words, BLANKS.findall(pattern or scaffold), choices)
+        else:
+            body = self.spread(wanted, len(opening) + len(closing), chance)
+        self.places: list[Place] = [*opening, *body]
+        if plan and ending and self.id(str(self.places[-1])) not in SENTENCE_ENDS:
+            self.places.append(".")
+        self.ending_slot = len(self.places) if ending else None
+        self.places += closing
+        self.is_whole = bool(pattern or plan or ending)  # or else the model chooses the length
 
-        given, block = len(self.typed), model.config.block
-        slots = (given // block + 1) * block if pattern else MAX_SLOTS
-        if pattern and not prompt.strip():  # after <begin>, a first blank tends to be "time"
-            ids["<begin>"] = PERIOD
-        template = Template(
-            pinned=pad([[ids[word] if word else PAD for word in self.typed]], slots),
-            gaps=gaps_of(split([ids[word] for word in words], is_slot)[1], slots)[None],
-            wanted=pad([[ids[word] for word in wanted]], MAX_WANTED),
-        )
-        banned = ~torch.tensor(vocabulary.is_keyword).repeat(slots, 1)
-        banned[:, [BEGIN, BREAK]] = True
-        banned[: given + MIN_SLOTS, END] = True
-        banned[self.blanks] = ~torch.tensor(vocabulary.is_content)
+    def id(self, word: str) -> int:
+        return self.stand_ins.get(word) or self.vocabulary.closest(word.replace("’", "'"))
 
-        device = model.scaffolder.log_prior.device
-        self.template = Template(*(part.to(device) for part in template))
-        self.banned = banned.to(device)  # (K, V) the words that each slot may not be
-        self.allowed = (~self.banned).any(0).nonzero()[:, 0]  # the ids that some slot may be
-        self.first_free = [*self.typed, ""].index("")
+    def is_slot(self, word: str) -> bool:
+        return self.vocabulary.is_keyword[self.id(word)]
 
-    def finish(self, scaffold: list[int]) -> list[int]:
-        """Cut a denoised scaffold where the pattern ends, or else after its last whole sentence."""
-        if self.pattern:
-            return scaffold[: len(self.typed)]
-        scaffold = scaffold[: scaffold.index(END)] if END in scaffold else scaffold
-        return [*scaffold, END] if scaffold[-1] in SENTENCE_ENDS else [*scaffold, PERIOD, END]
+    def read_scaffold(self, scaffold: str) -> list[str]:
+        """One slot for each word between spaces, and for each mark that touches a known word."""
+        slots: list[str] = []
+        for chunk in BLANKS.sub("_", scaffold).split():
+            parts = [word for word in tokenize(chunk) if word not in UNPRINTED]
+            words = [word for word in parts if word not in RESERVED]
+            is_plain = len(words) <= 1 and all(word[0].isalpha() or word == "_" for word in words)
+            for word in parts if is_plain or chunk in UNPRINTED else [chunk]:
+                is_open = slots.count("“") > slots.count("”")
+                slots.append(("”" if is_open else "“") if word in ("“", "”") else word)
+        return slots
+
+    def limit_blanks(self, words: list[str], classes: list[str], choices: Any) -> list[Place]:
+        vocabulary, places = self.vocabulary, list[Place](words)
+        self.blanks = [i for i, word in enumerate(words) if word == "_"]
+        choices = [None] * len(self.blanks) if choices is None else choices
+        if len(choices) != len(self.blanks):
+            raise ValueError(f"choices needs one entry for each of {len(self.blanks)} blanks")
+        for number, (i, tag, choice) in enumerate(zip(self.blanks, classes, choices, strict=True)):
+            is_wide = self.pattern or choice is not None
+            any_class = vocabulary.content if is_wide else vocabulary.keyword_blank
+            allowed = vocabulary.classes[tag.lower()] if tag else any_class
+            if choice is not None:
+                listed = set(map(str.lower, choice.split() if isinstance(choice, str) else choice))
+                allowed = frozenset(w for w in allowed if vocabulary.words[w].lower() in listed)
+            if not allowed:
+                raise ValueError(f"the model knows no word that blank {number + 1} allows")
+            places[i] = allowed
+        return places
+
+    def spread(self, wanted: list[str], given: int, chance: random.Random) -> list[Place]:
+        """Free places, with the wanted words in order at random ones."""
+        span = min(max(TYPICAL_SLOTS - given, 2 * MAX_WANTED), MAX_SLOTS - given - 2 * MIN_SLOTS)
+        spots = sorted(chance.sample(range(span - len(wanted)), len(wanted)))
+        body: list[Place] = [self.vocabulary.keywords] * span
+        for i, (spot, word) in enumerate(zip(spots, wanted, strict=True)):
+            body[spot + i] = word  # never side by side
+        if self.ending:
+            return [*body, END_MARKS]
+        last = spots[-1] + len(wanted) if wanted else 0  # the story may end soon after it
+        return body[:last] + [self.vocabulary.keywords] * MIN_SLOTS
+
+    def row(self) -> list[Place]:
+        """The places, and what the scaffolder finds after them."""
+        if self.is_whole:
+            return [*self.places, self.vocabulary.keywords if self.pattern else "<end>"]
+        free = [self.vocabulary.keywords | {END}] * (MAX_SLOTS - len(self.places) - 2)
+        return [*self.places, *free, END_MARKS | {END}, "<end>"]
 
     def spell_scaffold(self, scaffold: Sequence[int]) -> list[str]:
         """Ids as words, with typed words and unknown names as the user spelled them."""
         names = {i: name for name, i in self.stand_ins.items()}
-        slots = zip(scaffold, self.typed + [""] * len(scaffold), strict=False)
-        return [typed or names.get(i, self.vocabulary.words[i]) for i, typed in slots]
+        words = [names.get(i, self.vocabulary.words[i]) for i in scaffold]
+        for slot, place in enumerate(self.places[: len(words)]):
+            words[slot] = place if isinstance(place, str) else words[slot]
+        return words
 
     def pieces(self, keywords: list[str], sentences: Sequence[Sentence]) -> list[tuple[str, bool]]:
         """What was typed, unchanged, with what the model added: (piece, is it a keyword?)."""
+        vocabulary, start = self.vocabulary, sum(map(self.is_slot, self.prompt_words))
         if self.pattern:
-            first, *rest = BLANKS.split(self.pattern)
-            space = " " if self.prompt[-1:].strip() and self.pattern[0].strip() else ""
-            pieces = [(self.prompt + space + first, False)]
+            first, *rest = BLANKS.split(self.pattern)[::2]
+            pieces = [(self.prompt + first, False)]
             for slot, after in zip(self.blanks, rest, strict=True):
-                pieces += [(keywords[slot], True), (after, False)]
-            return pieces
-        pattern = [self.vocabulary.words[i] for sentence in sentences for i in sentence.pattern]
-        start = sum(self.vocabulary.is_keyword[i] for i in self.prompt_ids)
-        added = spell(self.prompt_words + merge(keywords[start:], pattern))[len(self.prompt_ids) :]
-        if self.prompt[-1:].isspace() and added:
-            added[0] = added[0].lstrip()
-        is_keyword = (word == "<blank>" for word in pattern)
-        return [(self.prompt, False), *zip(added, is_keyword, strict=True)]
+                before = tokenize("".join(text for text, _ in pieces[-6:]))
+                pieces += [
+                    (vocabulary.recase(keywords[start + slot], before), True),
+                    (after, False),
+                ]
+        else:
+            words, is_keyword, slot = list(self.prompt_words), [], start
+            for i in (i for sentence in sentences for i in sentence.pattern):
+                if slot == self.ending_slot:
+                    break
+                word = keywords[slot] if i == BLANK else vocabulary.words[i]
+                is_typed = i == BLANK and self.id(word) in self.wanted and not word.islower()
+                words.append(word if is_typed else vocabulary.recase(word, words))
+                is_keyword.append(i == BLANK)
+                slot += i == BLANK
+            added = spell(words)[len(self.prompt_words) :]
+            if added and (self.prompt[-1:].isspace() or not self.prompt):
+                first_word = next((i for i, text in enumerate(added) if text), 0)
+                added[first_word] = added[first_word].lstrip()
+            pieces = [(self.prompt, False), *zip(added, is_keyword, strict=True)]
+        space = join("".join(text for text, _ in pieces), self.ending) if self.ending else ""
+        return pieces + [(space + self.ending, False)] * bool(self.ending)
 
 
-# ------------------------------------------------------------------------------------------------
-# Both stages together
+def without(plan: list[str], opening: list[str], closing: list[str]) -> list[str]:
+    """A story's scaffold holds its prompt's keywords and its ending's, which need no repeating."""
+    same = [normalise(word) for word in plan]
+    start = len(opening) * (same[: len(opening)] == list(map(normalise, opening)))
+    has_ending = same[start:][len(same) - start - len(closing) :] == list(map(normalise, closing))
+    return plan[start : len(plan) - len(closing) * has_ending]
 
-BATCH = 32  # stories that are told at once
-FORMAT = 1  # of checkpoints
-BUNDLED = Path(__file__).parent / "checkpoints" / "tinystories.pt"
+
+def gaps_of(pattern: Sequence[int], slots: int) -> list[list[int]]:
+    """(K, GAP), from the given start of a pattern. The slot after it sees how it ends."""
+    padded = [PAD] * GAP + [*pattern, PAD]
+    gaps = [padded[i : i + GAP] for i, word in enumerate(pattern) if word == BLANK]
+    return (gaps + [padded[-GAP:]] + [[PAD] * GAP] * slots)[:slots]
 
 
-class Batch(NamedTuple):
-    scaffold: Tensor  # (B, K) filled with END to the end of its last block, then with PAD
-    pattern: Tensor  # (B, T)
-    template: Template
-    noise: Noise
-    inputs: Inputs
+class Limits(NamedTuple):
+    words: Tensor  # (V,) the ids that some slot may be
+    bans: Tensor  # (kinds, V) 0 for a word that is allowed, or else -inf
+    kind: Tensor  # (B, K) each slot's row of `bans`
+
+
+def lay_out(requests: list[Request], block: int, device: torch.device) -> tuple[Template, Limits]:
+    rows = [request.row() for request in requests]
+    slots = math.ceil(max(map(len, rows)) / block) * block
+    rows = [row + row[-1:] * (slots - len(row)) for row in rows]
+    pinned = [
+        [request.id(place) if isinstance(place, str) else PAD for place in row]
+        for request, row in zip(requests, rows, strict=True)
+    ]
+    gaps = torch.tensor([gaps_of(request.shown, slots) for request in requests])
+    wanted = pad([request.wanted for request in requests], MAX_WANTED)
+
+    kinds = {requests[0].vocabulary.keywords: 0}  # a pinned slot's kind does not matter
+    kind = [[0 if isinstance(p, str) else kinds.setdefault(p, len(kinds)) for p in r] for r in rows]
+    bans = torch.full((len(kinds), len(requests[0].vocabulary.words)), -math.inf)
+    for allowed, i in kinds.items():
+        bans[i, torch.tensor(list(allowed))] = 0
+    words = (bans == 0).any(0).nonzero()[:, 0]
+    template, limits = (pad(pinned), gaps, wanted), (words, bans[:, words], pad(kind))
+    return Template(*(t.to(device) for t in template)), Limits(*(t.to(device) for t in limits))
+
+
+def check(name: str, value: Any, kind: type, low: float, high: float) -> Any:
+    if not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        what = "a whole number" if kind is numbers.Integral else "a number"
+        raise ValueError(f"{name} must be {what} from {low} to {high}, not {value!r}")
+    return int(value) if kind is numbers.Integral else float(value)  # type: ignore[call-overload]
+
+
+def read_options(
+    vocabulary: Vocabulary, prompt: str, options: dict[str, Any]
+) -> list[tuple[list[Request], Sampler]]:
+    """Check `generate`'s arguments, and return the batches to tell."""
+    texts = {"prompt": prompt}
+    for name in ("keywords", "pattern", "scaffold", "ending"):
+        texts[name] = options.pop(name, None) or ""
+    for name, text in texts.items():
+        is_list = name in ("keywords", "scaffold") and isinstance(text, Collection)
+        if is_list and not isinstance(text, str) and all(isinstance(w, str) for w in text):
+            texts[name] = " ".join(text)
+        elif not isinstance(text, str):
+            raise ValueError(f"{name} must be text, not {type(text).__name__}")
+    given = [name for name in ("pattern", "scaffold", "keywords") if texts[name].strip()]
+    if len(given) > 1:
+        raise ValueError(f"a {given[0]} fixes every place: write the {given[1]} into it instead")
+    blanked = BLANKS.sub("_", f"{texts['pattern']} {texts['scaffold']}")
+    if re.search(r"[^\W_]_|_[^\W_]", blanked):
+        raise ValueError("a blank is a whole word: _, _noun, _verb, _adj, _adv or _name")
+    choices = options.pop("choices", None)
+    if choices is not None and "_" not in blanked:
+        raise ValueError("choices limit the blanks of a pattern or a scaffold, and there are none")
+
+    n = check("n", options.pop("n", 1), numbers.Integral, 1, MAX_STORIES)
+    plain = {"guidance": 0.0, "noise": 1.0} if options.get("plain") else {}
+    how = asdict(Sampler(**plain | {k: v for k, v in options.items() if v is not None}))
+    for name, low, high in [("steps", 1, MAX_STEPS), ("lag", 0, how["steps"]), ("buffer", 1, 256)]:
+        how[name] = check(name, how[name], numbers.Integral, low, high)
+    for name in ("guidance", "noise", "temperature"):
+        how[name] = check(name, how[name], numbers.Real, 0, 100)
+    seed = random.SystemRandom().getrandbits(64) if how["seed"] is None else how["seed"]
+    chance = random.Random(check("seed", seed, numbers.Integral, -math.inf, math.inf) % 2**64)
+    requests = [Request(vocabulary, chance, **texts, choices=choices) for _ in range(n)]
+    return [
+        (requests[i : i + BATCH], Sampler(**how | {"seed": chance.getrandbits(63)}))
+        for i in range(0, n, BATCH)
+    ]
 
 
 @dataclass(frozen=True)
@@ -845,80 +1232,71 @@ class Story:
     pieces: list[tuple[str, bool]] = field(repr=False)  # the text as (piece, is it a keyword?)
 
 
-class SFDiff(nn.Module):
-    def __init__(self, config: Config, tags: dict[str, str]):
-        super().__init__()
-        self.config, self.vocabulary = config, Vocabulary(tags, config.keyword_tags)
-        self.scaffolder = Scaffolder(config, self.vocabulary)
-        self.filler = Filler(config, self.vocabulary)
+class Slots(list[tuple[str, float]]):
+    """What `watch` is shown of the scaffold. `r` has each slot's signal level, for the trace."""
 
-    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss to minimise, and (scaffolder loss, filler loss) to report."""
-        denoising, forecasting = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
-        filling = self.filler.loss(batch.scaffold, batch.inputs, batch.pattern)
-        return denoising + 0.3 * forecasting + filling, torch.stack([denoising, filling]).detach()
+    r: list[float]
 
-    def generate(
-        self,
-        prompt: str = "",
-        *,
-        keywords: str | Sequence[str] = (),
-        pattern: str = "",
-        n: int = 1,
-        seed: int | None = None,
-        steps: int = STEPS,
-        lag: int = LAG,
-        temperature: float = TEMPERATURE,
-        watch: Callable[[str, list[tuple[str, float]]], None] | None = None,
+
+class Progress:
+    """Counts a batch's passes and time, and shows its first story to `watch`."""
+
+    def __init__(self, request: Request, watch: Any):
+        self.request, self.watch, self.passes, self.started = (
+            request,
+            watch,
+            -1,
+            time.perf_counter(),
+        )
+
+    def planned(self, draft: Draft) -> None:
+        self.passes += 1  # the first draft comes before any pass
+        if self.watch and self.passes:
+            shown = int(draft.r.nonzero().max()) + 1
+            words = self.request.spell_scaffold(draft.guess[0, :shown].tolist())
+            slots = Slots(zip(words, draft.scores[0, :shown, 0].exp().tolist(), strict=True))
+            slots.r = draft.r[:shown].tolist()
+            self.watch("scaffolder", slots)
+
+    def filled(self, scaffold: list[int], sentences: list[Sentence]) -> None:
+        self.passes += 1
+        if self.watch:
+            keywords, known, parts = (
+                self.request.spell_scaffold(scaffold),
+                self.request.vocabulary.words,
+                [],
+            )
+            for sentence in sentences:
+                coming = iter(keywords[sentence.cursor - sentence.pattern.count(BLANK) :])
+                words = [next(coming) if i == BLANK else known[i] for i in sentence.pattern]
+                parts.append(("".join(spell(words)), float(not sentence.is_open())))
+            self.watch("filler", parts)
+
+    def stories(
+        self, requests: list[Request], scaffolds: list[list[int]], written: list[list[Sentence]]
     ) -> list[Story]:
-        """Tell `n` stories. A request that cannot be met raises ValueError.
-
-        After each pass, `watch` gets the stage's name and the first story's slots or sentences,
-        each with a number from 0 to 1 that says how settled it is.
-        """
-        for name, value, low, high in [
-            ("n", n, 1, MAX_STORIES),
-            ("steps", steps, 1, MAX_STEPS),
-            ("lag", lag, 0, steps),
-            ("temperature", temperature, 0, 100),
-        ]:
-            if not low <= value <= high:
-                raise ValueError(f"{name} must be from {low} to {high}, not {value}")
-        listed = keywords if isinstance(keywords, str) else " ".join(keywords)
-        request = Request(self, prompt, re.findall(r"[^\s,;<>]+", listed), pattern)
-        rng = torch.Generator(self.scaffolder.log_prior.device)
-        rng.manual_seed(rng.seed() if seed is None else seed % 2**64)
-
-        stories: list[Story] = []
-        while size := min(n - len(stories), BATCH):
-            started, passes = time.perf_counter(), 0
-            for guess, confidence in self.scaffolder.denoise(request, size, steps, lag, rng):
-                passes += 1
-                if watch and not stories:
-                    slots = request.spell_scaffold(guess[0].tolist())
-                    watch("scaffolder", list(zip(slots, confidence[0].tolist(), strict=True)))
-            scaffolds = [request.finish(row) for row in guess.tolist()]
-            spelled = [request.spell_scaffold(scaffold) for scaffold in scaffolds]
-
-            written: list[list[Sentence]] = [[]] * size
-            if not pattern:  # a pattern already has its filler words
-                for written in self.filler.write(request.prompt_ids, scaffolds, temperature, rng):
-                    passes += 1
-                    if watch and not stories:
-                        watch("filler", [s.show(spelled[0], self.vocabulary) for s in written[0]])
-
-            ms = 1000 * (time.perf_counter() - started) / size
-            for words, sentences in zip(spelled, written, strict=True):
-                pieces = request.pieces(words, sentences)
-                scaffold = [normalise(word) for word in words if word not in RESERVED[:PERIOD]]
-                stories.append(Story("".join(p for p, _ in pieces), scaffold, passes, ms, pieces))
+        ms, stories = 1000 * (time.perf_counter() - self.started) / len(requests), []
+        for request, scaffold, sentences in zip(requests, scaffolds, written, strict=True):
+            words = request.spell_scaffold(scaffold)
+            pieces = request.pieces(words, sentences)
+            words = words[: len(request.places)] if request.is_whole else words
+            shown = [re.sub("^[“”]$", '"', word) for word in words if word not in UNPRINTED]
+            stories.append(Story("".join(p for p, _ in pieces), shown, self.passes, ms, pieces))
         return stories
 
-    def checkpoint(self) -> dict[str, Any]:
-        """Everything that `load` needs, with the weights in half precision."""
-        weights = {name: value.half().cpu() for name, value in self.state_dict().items()}
-        config, tags = asdict(self.config), self.vocabulary.tags
-        return {"format": FORMAT, "config": config, "tags": tags, "weights": weights}
+
+# ------------------------------------------------------------------------------------------------
+# E. Checkpoints
+
+FORMAT = 2
+BUNDLED = Path(__file__).parent / "checkpoints" / "tinystories.pt"
+
+
+def checkpoint(model: SFDiff) -> dict[str, Any]:
+    """Everything that `load` needs, with the weights in half precision."""
+    weights = {name: value.half().cpu() for name, value in model.state_dict().items()}
+    config, tags = asdict(model.config), model.vocabulary.tags
+    return {"format": FORMAT, "config": config, "tags": tags, "weights": weights}
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
@@ -927,6 +1305,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
         is_newer = dict(saved)["format"] > FORMAT
+        if zipfile.is_zipfile(path) and zipfile.ZipFile(path).testzip():  # torch skips checksums
+            raise ValueError("wrong checksum")
     except Exception as error:  # torch raises many kinds, with pages of advice
         raise ValueError(f"{path}: damaged, unreadable or not an SF-Diff checkpoint") from error
     if is_newer:
@@ -934,14 +1314,43 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return saved
 
 
+def upgrade(saved: dict[str, Any]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    """The tags and weights. Format 1 numbered its keywords last, and had no `ahead_in`."""
+    tags, weights, config = saved["tags"], saved["weights"], Config(**saved["config"])
+    if saved["format"] == 1:
+        slot_tags = (*config.keyword_tags, "name", "pronoun")
+        tags = dict(sorted(tags.items(), key=lambda item: item[1] in slot_tags))
+        weights = weights | {
+            "scaffolder.ahead_in.weight": torch.zeros(config.width, 2 * config.width)
+        }
+    return tags, weights
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().split("\n")[0][:200]
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        torch.ones(1, device=device).item()
+    except Exception as error:  # each backend has its own way to say that it is missing
+        raise ValueError(f"cannot use device {name}: {first_line(error)}") from error
+    return device
+
+
 def load(path: str | os.PathLike[str] | None = None, device: str = "cpu") -> SFDiff:
     """Open a checkpoint file or a training run's folder. The default is the bundled model."""
-    path = BUNDLED if path is None else Path(path)
+    is_bundled = path is None or (path == "bundled" and not os.path.exists(path))
+    path = BUNDLED if is_bundled or path is None else Path(path)
     path = path / "model.pt" if path.is_dir() else path
     saved = read_checkpoint(path)
     try:
-        model = SFDiff(Config(**saved["config"]), saved["tags"])
-        model.load_state_dict(saved["weights"])
-    except (KeyError, TypeError, RuntimeError) as error:
+        tags, weights = upgrade(saved)
+        model = SFDiff(Config(**saved["config"]), tags)
+        model.load_state_dict(weights)
+    except (KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise ValueError(f"{path}: damaged or not an SF-Diff checkpoint") from error
-    return model.to(device).eval()
+    if not all(weight.isfinite().all() for weight in weights.values()):
+        raise ValueError(f"{path}: damaged: some weights are not finite")
+    return model.to(choose_device(device)).eval()

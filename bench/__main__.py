@@ -3,72 +3,67 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import platform
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-import data
+import corpus
 import sfdiff
 import train
-from bench import experiments, gpt, graphs, report, scale, speed
-from bench.quality import Judge
-from sample import choose_device, one_line_errors
-
-FOUR_CLASSES = ["--keyword-tags", ",".join(sfdiff.CONTENT_TAGS)]
-VARIANTS = {
-    "default": [],
-    "eps": ["--loss", "eps"],
-    "four-classes": FOUR_CLASSES,
-    "paper": [*FOUR_CLASSES, "--loss", "eps"],
-}
+from bench import experiments, gpt, report, scale, speed
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="the stories that the checkpoint was trained on")
+    add("--data", type=Path, nargs="+", required=True, help="the checkpoint's training stories")
     add("--valid", type=Path, required=True, help="at least 224 other real stories")
     add("--checkpoint", type=Path, default=sfdiff.BUNDLED, help="of the cpu preset")
-    add("--minutes", type=float, default=150, help="of training for gpt; small-gpt gets half")
-    add("--short", type=float, default=8, help="minutes for each variant of SF-Diff")
+    add("--minutes", type=float, nargs=3, default=[30, 4.9, 2.5], help="to train each GPT")
     add("--runs", type=Path, default=Path("runs"), help="where trained models are kept")
     add("--only", nargs="*", metavar="TABLE", help="measure only these; none: redraw the docs")
     add("--device")
     return parser.parse_args()
 
 
+def verse(model: sfdiff.SFDiff) -> report.Table:
+    """Couplets are checked from their text, by the dictionary that limited their blanks."""
+    from examples.verse import Poet, rhyme, syllables
+
+    poet, rows = Poet(model), []
+    for length in (8, 10):
+        couplets = [poet.couplet(length, seed) for seed in range(25)]
+        scans = sum(all(syllables(line, poet.sounds) == length for line in c) for c in couplets)
+        ends = [{rhyme(line.split()[-1][:-1], poet.sounds) for line in c} for c in couplets]
+        rhymes = sum(len(sounds) == 1 for sounds in ends)
+        rows.append({"Syllables": length, "Couplets": 25, "Scan": scans, "Rhyme": rhymes})
+    return rows
+
+
 def main() -> None:
     args = parse()
-    torch.set_flush_denormal(True)
-    device = choose_device(args.device)
+    train.tune_cpu()
+    device, source = sfdiff.choose_device(args.device), corpus.Source(args.data)
     model = sfdiff.load(args.checkpoint, str(device))
-    real = list(data.read_stories([args.valid]))
-    judge = functools.cache(lambda: Judge(device))
+    text = corpus.prepare(source, model.vocabulary.tags)
+    args.runs.mkdir(exist_ok=True)
+    paths = {name: args.runs / f"{name}.pt" for name in gpt.SHAPES}
+    for (name, path), minutes in zip(paths.items(), args.minutes, strict=True):
+        if not path.exists():
+            gpt.fit(name, text, minutes, device, path)
+    gpts = {name: gpt.load(name, path, device) for name, path in paths.items()}
+    real = list(corpus.read_stories(corpus.Source([args.valid])))
+    bench = experiments.Bench(model, gpts, real, source, device)
 
-    def corpus() -> data.Corpus:
-        return data.prepare([args.data], model.config.keyword_tags, model.vocabulary.tags)
-
-    def gpts() -> dict[str, gpt.GPT]:
-        args.runs.mkdir(exist_ok=True)
-        paths = {name: args.runs / f"{name}.pt" for name in gpt.SHAPES}
-        for name, path in paths.items():
-            if not path.exists():
-                gpt.fit(name, corpus(), args.minutes * gpt.TIME_SHARES[name], device, path)
-        return {name: gpt.load(name, path, device) for name, path in paths.items()}
-
-    def variants() -> dict[str, sfdiff.SFDiff]:
-        for name, flags in VARIANTS.items():
-            out = args.runs / name
-            resume = ["--resume"] if (out / "resume.pt").exists() else []
-            common = ["--data", args.data, "--out", out, "--minutes", args.short, "--preset", "cpu"]
-            command = [sys.executable, train.__file__, *common, "--device", device, *flags, *resume]
-            subprocess.run(list(map(str, command)), check=True)
-        return {name: sfdiff.load(args.runs / name, str(device)) for name in VARIANTS}
+    def baselines() -> report.Table:
+        saved = {name: torch.load(path, "cpu", weights_only=True) for name, path in paths.items()}
+        return [
+            {"Model": name, "Width, layers": "{}, {}".format(*gpt.SHAPES[name])}
+            | {"Minutes": s["minutes"], "Steps": s["step"], "Validation loss": round(s["valid"], 2)}
+            for name, s in saved.items()
+        ]
 
     def hardware() -> report.Table:
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
@@ -76,39 +71,33 @@ def main() -> None:
         return [{"Device": name, "Threads": torch.get_num_threads(), "torch": torch.__version__}]
 
     tables: dict[str, Callable[[], report.Table]] = {
-        "quality": lambda: experiments.headline(judge(), model, gpts(), real, [args.data]),
-        "meaning": lambda: experiments.meaning(judge(), model, real),
-        "schedules": lambda: experiments.schedules(judge(), model),
-        "sampler": lambda: experiments.sampler(judge(), model, real),
-        "bundled": lambda: experiments.bundled(judge(), device),
-        "corruption": lambda: experiments.corruption(judge(), model, real),
-        "paper": lambda: experiments.paper(judge(), variants()),
-        "patterns": lambda: experiments.patterns(judge(), model, real),
+        "quality": bench.headline,
+        "sampler": bench.sampler,
+        "schedules": bench.schedules,
+        "planners": bench.planners,
+        "patterns": bench.patterns,
+        "keywords": bench.keywords,
+        "endings": bench.endings,
+        "verse": lambda: verse(model),
+        "baselines": baselines,
         "hardware": hardware,
-        "latency": lambda: speed.latency(model, gpts()),
-        "length": lambda: speed.against_length(model, gpts()),
-        "schedule-speed": lambda: speed.schedules(model),
+        "latency": lambda: speed.latency(model, gpts, bench.prompts),
+        "schedule-speed": lambda: speed.schedules(model, bench.prompts),
         "memory": lambda: speed.memory(args.checkpoint, args.runs, device),
-        "transformers": lambda: speed.against_transformers(gpts()["gpt"]),
-        "training": lambda: speed.training(model, corpus(), device),
-        "scale": lambda: scale.measure(args.data),
+        "training": lambda: speed.training(model, text, device),
+        "scale": lambda: scale.measure(args.data[0]),
     }
-    if device.type == "cuda":
-        rng = torch.cuda.default_generators[torch.cuda.current_device()]
-        tables["graphs"] = lambda: graphs.latency(model, gpts(), rng)
     if unknown := set(args.only or []) - set(tables):
         raise ValueError(f"no table {', '.join(unknown)}; choose among {', '.join(tables)}")
     for name in tables if args.only is None else args.only:
         report.record(name, tables[name]())
     if not args.only:
-        from bench import animation, plots  # only these need matplotlib
+        from bench import plots  # only this needs matplotlib
 
         report.update_docs()
         plots.draw(report.read(), model)
-        matched = {row["Model"]: row["Temperature"] for row in report.read()["quality"]}
-        animation.draw(model, gpts()["gpt"], float(matched["gpt"]))
 
 
 if __name__ == "__main__":
-    with one_line_errors(memory_hint="use --device cpu"):
+    with corpus.one_line_errors(memory_hint="use --device cpu"):
         main()

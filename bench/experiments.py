@@ -1,162 +1,216 @@
-"""Quality: SF-Diff against the GPTs, and against changed versions of itself."""
+"""Quality: SF-Diff against the GPTs, against changed versions of itself, and when it is steered."""
 
 from __future__ import annotations
 
+import functools
 import random
-import re
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
-import data
+import corpus
 import sfdiff
-from bench import quality, stages
-from bench.gpt import GPT
+from bench import quality
+from bench.gpt import GPT, Task
 from bench.quality import Judge
 from bench.report import Table
-from bench.speed import words_in
-from sfdiff import Request, SFDiff
+from sfdiff import SFDiff
 
-HEADLINE, EXPERIMENT, SCHEDULE = 224, 64, 32  # stories in a row of a table
-
-
-def tell(model: SFDiff, n: int, steps: int = sfdiff.STEPS, lag: int = sfdiff.LAG) -> list[str]:
-    return [story.text for story in model.generate(n=n, seed=0, steps=steps, lag=lag)]
+HEADLINE, EXPERIMENT = 224, 64  # stories in a row of a table
+SCHEDULES = [(4, 1, 4), (8, 0, 16), (8, 1, 8), (8, 1, 4), (8, 1, 2), (8, 8, 1), (16, 1, 16)]
 
 
-def matched_temperature(gpt: GPT, across: float) -> float:
+def tell(model: SFDiff, asks: Sequence[dict[str, Any]], **sampler: Any) -> list[str]:
+    """One story for each set of arguments, as a user gets it."""
+    return [model.generate(**ask, **sampler, seed=i)[0].text for i, ask in enumerate(asks)]
+
+
+def matched_temperature(gpt: GPT, tasks: Sequence[Task], across: float) -> float:
     """Bisect for the temperature at which the GPT's stories differ as much as SF-Diff's do."""
-    low, high = 0.48, 1.12
-    for _ in range(6):
+    low, high = 0.52, 1.0
+    for _ in range(5):
         middle = (low + high) / 2
-        openings = gpt.tell(HEADLINE, 0, middle, limit=120)
-        too_alike = quality.diversity(openings)["Across"] < across
+        too_alike = quality.across(gpt.tell(tasks, middle, limit=110)) < across
         low, high = (middle, high) if too_alike else (low, middle)
     return round((low + high) / 2, 3)
 
 
-def headline(
-    judge: Judge, model: SFDiff, gpts: dict[str, GPT], real: list[str], training: Sequence[Path]
-) -> Table:
-    ours = tell(model, HEADLINE)
-    sets = [("real stories", "", real[:HEADLINE]), ("SF-Diff", f"{sfdiff.TEMPERATURE}", ours)]
-    for name, gpt in gpts.items():
-        temperature = matched_temperature(gpt, quality.diversity(ours)["Across"])
-        sets.append((name, f"{temperature}", gpt.tell(HEADLINE, 0, temperature)))
-    return [
-        {"Model": name, "Temperature": temperature}
-        | judge.score(stories, whole=True)
-        | {"Copied": f"{quality.copied(stories, data.read_stories(training)):.1%}"}
-        for name, temperature, stories in sets
-    ]
+@torch.inference_mode()
+def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> str:
+    """The control without diffusion: the next-keyword head plans, and the same filler writes."""
+    scaffolder, device = model.scaffolder, model.scaffolder.log_prior.device
+    request = sfdiff.Request(model.vocabulary, random.Random(seed), prompt)
+    template, limits = sfdiff.lay_out([request], model.config.block, device)
+    words, hints = scaffolder.candidates(limits.words), scaffolder.hints(template)
+    rng, cache = torch.Generator(device).manual_seed(seed), sfdiff.Cache(scaffolder, 1)
+    scaffold, y = template.pinned.clone(), hints.new_zeros(1, 0, model.config.diffusion_width)
+    for slot in range(scaffold.shape[1] - 1):
+        cache.reserve(slot, 1)
+        here, clean, no_slots = slice(slot, slot + 1), torch.arange(slot + 1), scaffold[:, :0]
+        mask = sfdiff.scaffolder_mask(clean.to(device), no_slots[0], no_slots, model.config)
+        rest = cache.places, hints[:, here], mask[:, :, slot:], words, cache
+        forecast = scaffolder(scaffold[:, here], y, y[..., 0], no_slots, *rest)[1][0, 0]
+        logits = words.table @ forecast + words.log_prior + limits.bans[limits.kind[0, slot + 1]]
+        if scaffold[0, slot + 1] == sfdiff.PAD:
+            scaffold[0, slot + 1] = limits.words[sfdiff.pick(logits, temperature, rng)]
+        if scaffold[0, slot + 1] == sfdiff.END:
+            break
+    plan = request.spell_scaffold(scaffold[0, : slot + 1].tolist())[1:]
+    return model.generate(prompt, scaffold=plan, seed=seed)[0].text
 
 
-def is_word(model: SFDiff, i: int) -> bool:
-    """Experiments leave punctuation in its slots, so that sentences keep their lengths."""
-    return i >= model.vocabulary.first_keyword
+@dataclass
+class Bench:
+    model: SFDiff
+    gpts: dict[str, GPT]
+    real: list[str]  # validation stories. Tuning has those after the first HEADLINE
+    training: corpus.Source
+    device: torch.device
 
+    @functools.cached_property
+    def judge(self) -> Judge:
+        return Judge(self.device)
 
-def corrupt(model: SFDiff, scaffolds: list[list[int]], share: float) -> list[list[int]]:
-    """Replace a share of the keywords with ones drawn from all the scaffolds together."""
-    rng = random.Random(0)
-    pool = [i for scaffold in scaffolds for i in scaffold if is_word(model, i)]
-    return [
-        [rng.choice(pool) if is_word(model, i) and rng.random() < share else i for i in scaffold]
-        for scaffold in scaffolds
-    ]
+    @functools.cached_property
+    def prompts(self) -> list[str]:
+        return [quality.sentences_of(story)[0] for story in self.real[:HEADLINE]]
 
+    @functools.cached_property
+    def ours(self) -> list[str]:
+        return self.prompted(self.model, HEADLINE)
 
-def shuffle(model: SFDiff, scaffold: list[int]) -> list[int]:
-    words = [i for i in scaffold if is_word(model, i)]
-    random.Random(0).shuffle(words)
-    return [words.pop() if is_word(model, i) else i for i in scaffold]
+    @functools.cached_property
+    def temperatures(self) -> dict[str, float]:
+        tasks, across = list(map(Task, self.prompts)), quality.across(self.ours)
+        return {name: matched_temperature(gpt, tasks, across) for name, gpt in self.gpts.items()}
 
+    def prompted(self, model: SFDiff, n: int = EXPERIMENT, **sampler: Any) -> list[str]:
+        return tell(model, [{"prompt": prompt} for prompt in self.prompts[:n]], **sampler)
 
-def meaning(judge: Judge, model: SFDiff, real: list[str]) -> Table:
-    generated, _ = stages.plan(model, Request(model, "", [], ""), EXPERIMENT)
-    kinds = {
-        "real": stages.real_scaffolds(model, real[:EXPERIMENT]),
-        "generated": generated,
-        "generated, shuffled within a story": [shuffle(model, row) for row in generated],
-        "random": corrupt(model, generated, 1.0),
-    }
-    return [{"Keywords": k} | judge.score(stages.fill(model, rows)) for k, rows in kinds.items()]
+    def score(self, stories: list[str], prompted: bool = True) -> dict[str, Any]:
+        prompts = self.prompts[: len(stories)] if prompted else [""] * len(stories)
+        defects = quality.defects(stories, prompts, self.model.vocabulary.tags)
+        return self.judge.score(stories) | defects
 
+    def headline(self) -> Table:
+        sets = {"real stories": self.real[:HEADLINE], "SF-Diff": self.ours}
+        for name, temperature in self.temperatures.items():
+            sets[name] = self.gpts[name].tell(list(map(Task, self.prompts)), temperature)
+        sets["SF-Diff, unprompted"] = tell(self.model, [{}] * HEADLINE)
+        second = Judge(self.device, quality.SECOND_JUDGE)
+        return [
+            {"Model": name, "Temperature": self.temperatures.get(name, "")}
+            | self.score(stories, "unprompted" not in name)
+            | {"Second judge": second.score(stories)["Perplexity"]}
+            | {"Copied": f"{quality.copied(stories, corpus.read_stories(self.training)):.1%}"}
+            for name, stories in sets.items()
+        ]
 
-def schedules(judge: Judge, model: SFDiff) -> Table:
-    return [
-        {"Steps": steps, "Lag": lag} | judge.score(tell(model, SCHEDULE, steps, lag))
-        for steps, lag in stages.SCHEDULES
-    ]
+    def sampler(self) -> Table:
+        """The sampling aids, switched off one at a time."""
+        sets = {"defaults": self.ours[:EXPERIMENT]}
+        sets["`--plain`"] = self.prompted(self.model, plain=True)
+        sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
+        sets["`--noise 0.7`"] = self.prompted(self.model, noise=0.7)
+        for name, off in [("fading", 1), ("end_penalty", 0)]:
+            with patch.object(sfdiff, name, return_value=off):
+                sets[f"no `{name}`"] = self.prompted(self.model)
+        return [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
 
+    def schedules(self) -> Table:
+        return [
+            {"Steps": steps, "Lag": lag, "Buffer": buffer}
+            | self.judge.score(self.prompted(self.model, steps=steps, lag=lag, buffer=buffer))
+            for steps, lag, buffer in SCHEDULES
+        ]
 
-def sampler(judge: Judge, model: SFDiff, real: list[str]) -> Table:
-    """The sampler's constants, changed one at a time."""
-    sets = {"real stories": real[:EXPERIMENT], "defaults": tell(model, EXPERIMENT)}
-    for name, value in [("GUIDANCE", 0), ("PENALTY", 0), ("NOISE", 0.9), ("NOISE", 1.5)]:
-        with patch.object(sfdiff, name, value):
-            sets[f"{name} = {value}"] = tell(model, EXPERIMENT)
-    return [
-        {"Sampler": name} | judge.score(texts) | {"Words": sum(map(words_in, texts)) // len(texts)}
-        for name, texts in sets.items()
-    ]
+    def planners(self) -> Table:
+        """The same filler around plans from different sources."""
+        model, prompts, chance = self.model, self.prompts[:EXPERIMENT], random.Random(0)
+        plans = [model.split(story)[0][: sfdiff.MAX_SLOTS] for story in self.real[:EXPERIMENT]]
+        pool = [word for plan in plans for word in plan if word.isalpha()]
+        scrambled = []
+        for prompt, plan in zip(prompts, plans, strict=True):
+            rest = plan[len(model.split(prompt)[0]) :]
+            scrambled.append([chance.choice(pool) if word.isalpha() else word for word in rest])
+        sets = {"diffusion": self.ours[:EXPERIMENT]}
+        for temperature in (0.8, 0.9):
+            told = [left_to_right(model, p, i, temperature) for i, p in enumerate(prompts)]
+            sets[f"left to right, temperature {temperature}"] = told
+        for name, scaffolds in [("the real story", plans), ("random keywords", scrambled)]:
+            asks = [{"prompt": p, "scaffold": s} for p, s in zip(prompts, scaffolds, strict=True)]
+            sets[name] = tell(model, asks)
+        four = sfdiff.load(sfdiff.BUNDLED.with_name("four-classes.pt"), str(self.device))
+        sets["`four-classes.pt`, with its own filler"] = self.prompted(four)
+        return [{"Plan": name} | self.judge.score(stories) for name, stories in sets.items()]
 
+    def patterns(self) -> Table:
+        """Every content word in the first three sentences of real stories is blanked."""
+        real = [" ".join(quality.sentences_of(story)[:3]) for story in self.real[: 2 * EXPERIMENT]]
+        patterns = [self.model.split(text)[1] for text in real]
+        bare = [sfdiff.BLANKS.sub("_", pattern) for pattern in patterns]
+        sets = {"real words": real}
+        for name, given in [("blanks with their class", patterns), ("bare blanks", bare)]:
+            sets[name] = tell(self.model, [{"pattern": pattern} for pattern in given])
+        return [{"Words": name} | self.judge.score(texts) for name, texts in sets.items()]
 
-def bundled(judge: Judge, device: torch.device) -> Table:
-    return [
-        {"Checkpoint": path.name} | judge.score(tell(sfdiff.load(path, str(device)), EXPERIMENT))
-        for path in sorted(sfdiff.BUNDLED.parent.glob("*.pt"), reverse=True)
-    ]
-
-
-def corruption(judge: Judge, model: SFDiff, real: list[str]) -> Table:
-    scaffolds = stages.real_scaffolds(model, real[:EXPERIMENT])
-    return [
-        {"Replaced": f"{share:.0%}"}
-        | judge.score(stages.fill(model, corrupt(model, scaffolds, share)))
-        for share in (0, 0.1, 0.2, 0.35, 0.5)
-    ]
-
-
-def paper(judge: Judge, variants: dict[str, SFDiff]) -> Table:
-    rows = [
-        ("our defaults", "default", sfdiff.LAG),
-        ("all at once", "default", 0),
-        ("Eq. 1", "eps", sfdiff.LAG),
-        ("four keyword classes", "four-classes", sfdiff.LAG),
-        ("all three: the paper", "paper", 0),
-    ]
-    return [
-        {"Recipe": row} | judge.score(tell(variants[run], EXPERIMENT, lag=lag))
-        for row, run, lag in rows
-    ]
-
-
-def patterns(judge: Judge, model: SFDiff, real: list[str]) -> Table:
-    """Blank every content word in the first 40 words of real stories, and fill them in again."""
-    vocabulary = model.vocabulary
-    originals = [" ".join(story.split()[:40]) for story in real[:EXPERIMENT]]
-    content = {word for word, i in vocabulary.ids.items() if vocabulary.is_content[i]}
-    blanked = [
-        "".join(sfdiff.spell(["_" if word in content else word for word in sfdiff.tokenize(text)]))
-        for text in originals
-    ]
-    sets: dict[str, list[str]] = {"real words": originals, "sees the pattern": [], "does not": []}
-    for seed, pattern in enumerate(blanked):
-        request = Request(model, "", [], pattern)
-        for name in ("sees the pattern", "does not"):
-            (scaffold,), _ = stages.plan(model, request, 1, seed)
-            pieces = request.pieces(request.spell_scaffold(scaffold), [])
-            sets[name].append("".join(text for text, _ in pieces))
-            request.template = request.template._replace(
-                gaps=torch.zeros_like(request.template.gaps)
+    def keywords(self) -> Table:
+        """Three content words of each real story, in their order. The judge reads whole stories."""
+        chance, vocabulary, asks, tasks = random.Random(0), self.model.vocabulary, [], []
+        for story in self.real[: 2 * EXPERIMENT]:
+            own = [
+                w
+                for w in dict.fromkeys(sfdiff.tokenize(story))
+                if vocabulary.closest(w) in vocabulary.content
+            ]
+            words = sorted(chance.sample(own, 3), key=own.index)
+            asks.append({"keywords": words})
+            spots = sorted(chance.sample(range(1, 160, 2), 3))
+            tasks.append(Task(keywords=dict(zip(spots, words, strict=True))))
+        gpt = functools.partial(self.gpts["gpt"].tell, temperature=self.temperatures["gpt"])
+        pairs = {
+            "SF-Diff": (tell(self.model, [{}] * len(asks)), tell(self.model, asks)),
+            "gpt, forced words": (gpt([Task()] * len(tasks)), gpt(tasks)),
+        }
+        rows = []
+        for name, sets in pairs.items():
+            free, steered = (self.judge.score(stories, 250)["Perplexity"] for stories in sets)
+            rows.append(
+                {
+                    "Model": name,
+                    "Unsteered": free,
+                    "Steered": steered,
+                    "Ratio": round(steered / free, 2),
+                }
             )
-    expected = [re.escape(pattern).replace("_", r"\w+") for pattern in blanked]
-    return [
-        {"Scaffolder": name}
-        | {"Exact": f"{sum(map(bool, map(re.fullmatch, expected, texts))) / len(texts):.0%}"}
-        | judge.score(texts)
-        for name, texts in sets.items()
-    ]
+        return rows
+
+    def endings(self) -> Table:
+        """Given a real story's first and last sentences, do the last one's topics come between?"""
+        stories = [quality.sentences_of(story) for story in self.real[:HEADLINE]]
+        endings, tags = [sentences[-1] for sentences in stories], self.model.vocabulary.tags
+        asks = [{"prompt": p, "ending": e} for p, e in zip(self.prompts, endings, strict=True)]
+        ours = tell(self.model, asks)
+        theirs = self.gpts["gpt"].tell(list(map(Task, self.prompts)), self.temperatures["gpt"])
+        sets = {
+            "real stories": [" ".join(sentences[:-1]) for sentences in stories],
+            "SF-Diff": [s.removesuffix(e) for s, e in zip(ours, endings, strict=True)],
+            "gpt, ending appended": theirs,
+        }
+        rates = {
+            name: quality.recurring(
+                endings, [s[len(p) :] for s, p in zip(texts, self.prompts, strict=True)], tags
+            )
+            for name, texts in sets.items()
+        }
+        return [
+            {
+                "Model": name,
+                "In the middle": f"{rate:.0%}",
+                "Over real": round(rate / rates["real stories"], 2),
+            }
+            for name, rate in rates.items()
+        ]

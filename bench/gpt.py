@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+import corpus
 import data
 import sfdiff
 import train
-from bench.stages import generator
 from sfdiff import BEGIN, END, PAD, UNK, Cache, Config
 
-SHAPES = {"gpt": (256, 6), "small-gpt": (192, 4)}  # (width, layers): SF-Diff's size, the filler's
-TIME_SHARES = {"gpt": 1, "small-gpt": 0.5}  # of --minutes, as the filler has half of SF-Diff's
+# (width, layers). The first has SF-Diff's size.
+SHAPES = {"gpt": (256, 6), "small-gpt": (128, 3), "tiny-gpt": (64, 2)}
 
 
 class GPT(nn.Module):
@@ -29,88 +32,110 @@ class GPT(nn.Module):
         self.layers = nn.ModuleList(sfdiff.Layer(self.config) for _ in range(layers))
         self.head = sfdiff.Head(self.config)
 
-    def logits(self, words: Tensor, caches: list[Cache] | None = None) -> Tensor:
-        """(B, T, V). With caches, `words` is the one word that follows what they hold."""
-        positions = torch.arange(words.shape[1], device=words.device)
-        mask = None if caches else (positions <= positions[:, None])[None, None]
-        rotation = sfdiff.rotary(positions[None] + (caches[0].length if caches else 0), self.config)
-        x = self.word_table(words)
-        for layer, cache in itertools.zip_longest(self.layers, caches or []):
-            x = layer(x, rotation, mask, cache)
-        return self.head(x) @ self.word_table.weight.T
+    def logits(self, words: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
+        x, rotation = self.word_table(words), sfdiff.rotary(positions[None], self.config)
+        for i, layer in enumerate(self.layers):
+            x = layer(x, rotation, mask, cache and cache.layer(i))
+        return self.head(x) @ self.word_table.weight.T  # (B, T, V)
 
     def forward(self, words: Tensor) -> tuple[Tensor, Tensor]:
-        loss = sfdiff.cross_entropy(self.logits(words[:, :-1]), words[:, 1:])
+        positions = torch.arange(words.shape[1], device=words.device)
+        logits = self.logits(words, positions, (positions <= positions[:, None])[None, None], None)
+        targets = F.pad(words[:, 1:], (0, 1), value=PAD)
+        loss = sfdiff.mean(sfdiff.cross_entropy(logits, targets), targets != PAD)
         return loss, loss.detach()[None]
 
     @torch.inference_mode()
     def write(
-        self, n: int, rng: torch.Generator, temperature: float, length: int = 0
-    ) -> Iterator[Tensor]:
-        """Yield the (B,) next words after each pass: until all have ended, or exactly `length`."""
-        device = rng.device
-        caches = [Cache() for _ in self.layers]
-        word = torch.full((n,), BEGIN, device=device)
-        ended = word == END
-        banned = torch.zeros(len(self.vocabulary.words), device=device)
-        for i in [PAD, UNK, BEGIN] + [END] * bool(length):
-            banned[i].fill_(-torch.inf)  # a CUDA graph cannot record indexing by a list
-        for _ in range(length or data.MAX_WORDS):
-            word = sfdiff.pick(self.logits(word[:, None], caches)[:, 0] + banned, temperature, rng)
-            yield word
-            ended |= word == END
-            if not length and ended.all():
+        self, tasks: Sequence[Task], seed: int, temperature: float, compile: bool = False
+    ) -> Iterator[list[int]]:
+        """Yield each story's next word after every pass, or PAD once it has ended."""
+        device, vocabulary = self.word_table.weight.device, self.vocabulary
+        rng, cache = torch.Generator(device).manual_seed(seed), Cache(self, len(tasks))
+        banned = torch.zeros(len(vocabulary.words), device=device)
+        banned[[PAD, UNK, BEGIN] + [END] * bool(tasks[0].length)] = -math.inf
+        forced = [task.forced(vocabulary) for task in tasks]
+        logits = sfdiff.compiled(GPT.logits) if compile else GPT.logits
+        words, seen = [BEGIN] * len(tasks), torch.arange(2 * data.MAX_WORDS, device=device)
+        for position in range(tasks[0].length or data.MAX_WORDS):
+            capacity = cache.reserve(position, 1, 256 if compile else 64)
+            mask = (seen[: capacity if compile else position + 1] <= position)[None, None, None]
+            scores = logits(
+                self, torch.tensor(words, device=device)[:, None], cache.places, mask, cache
+            )
+            scores = scores[:, 0] + banned
+            if waiting := [i for i, fixed in enumerate(forced) if max(fixed) > position]:
+                scores[waiting, END] = -math.inf  # a forced word is still to come
+            chosen = sfdiff.pick(scores, temperature, rng).tolist()
+            for i, fixed in enumerate(forced):
+                words[i] = PAD if words[i] in (PAD, END) else fixed.get(position + 1, chosen[i])
+            yield list(words)
+            if set(words) <= {PAD, END}:
                 return
 
-    def tell(self, n: int, seed: int, temperature: float, limit: int | None = None) -> list[str]:
-        """`n` stories, or the first `limit` words of the same stories."""
+    def tell(
+        self, tasks: Sequence[Task], temperature: float, limit: int | None = None
+    ) -> list[str]:
+        """The tasks' stories, or their first `limit` words."""
         stories = []
-        for start in range(0, n, sfdiff.BATCH):
-            rng = generator(self, 1000 * seed + start)
-            words = itertools.islice(
-                self.write(min(sfdiff.BATCH, n - start), rng, temperature), limit
-            )
-            for ids in torch.stack(list(words), 1).tolist():
-                story = [self.vocabulary.words[i] for i in itertools.takewhile(END.__ne__, ids)]
+        for start in range(0, len(tasks), sfdiff.BATCH):
+            batch = tasks[start : start + sfdiff.BATCH]
+            passes = list(itertools.islice(self.write(batch, start, temperature), limit))
+            for task, ids in zip(batch, zip(*passes, strict=True), strict=True):
+                words = task.words()  # with those that the vocabulary lacks, as SF-Diff prints them
+                story = [words.get(p, self.vocabulary.words[i]) for p, i in enumerate(ids, 1) if i]
                 stories.append("".join(sfdiff.spell(story)))
         return stories
 
 
-def fit(name: str, corpus: data.Corpus, minutes: float, device: torch.device, path: Path) -> None:
+@dataclass(frozen=True)
+class Task:
+    prompt: str = ""
+    keywords: dict[int, str] = field(default_factory=dict)  # forced, at these positions
+    length: int = 0  # write exactly this many words, for timing
+
+    def words(self) -> dict[int, str]:
+        return self.keywords | dict(enumerate(sfdiff.tokenize(self.prompt)))
+
+    def forced(self, vocabulary: sfdiff.Vocabulary) -> dict[int, int]:
+        return {position: vocabulary.closest(word) for position, word in self.words().items()}
+
+
+def fit(name: str, text: corpus.Corpus, minutes: float, device: torch.device, path: Path) -> None:
     """Train as train.py does, and keep the weights with the best validation loss.
 
     The loss is checked 20 times, and an interrupted run goes on from the last check.
     """
     torch.manual_seed(0)
-    model, budget = GPT(*SHAPES[name], corpus.tags), 60 * minutes
-    trainer = train.Trainer(model, device, compiled=budget >= train.COMPILE_SECONDS)
-    valid = [sfdiff.pad(b) for b in itertools.islice(data.batch_order(corpus.valid, 16, 0), 12)]
-    parts: list[nn.Module | torch.optim.Optimizer] = [model, *trainer.optimizers]
-    first, seconds, best = 0, 0.0, torch.inf
-    resume = path.with_suffix(".resume")
-    if resume.exists():
-        saved = torch.load(resume, map_location=device, weights_only=True)
+    model, budget = GPT(*SHAPES[name], text.tags), 60 * minutes
+    trainer = train.Trainer(model, device, 0.015)
+    if budget >= train.COMPILE_SECONDS:
+        trainer.compile()
+    valid = [sfdiff.pad(b) for b in itertools.islice(text.valid.batches(8, 0), 16)]
+    first, seconds, best = 0, 0.0, math.inf
+    if (resume := path.with_suffix(".resume")).exists():
+        saved = torch.load(resume, map_location="cpu", weights_only=True)
         first, seconds, best = saved["clock"]
-        for part, state in zip(parts, saved["states"], strict=True):
-            part.load_state_dict(state)
-    batches = data.batch_order(corpus.train, train.PRESETS["cpu"].batch, 0, skip=first)
-    step = first
+        model.load_state_dict(saved["weights"])
+        trainer.restore(saved["optimizers"], saved["weights"])
+    batches, step = text.train.batches(16, 0, skip=first), first
     for check in range(int(20 * seconds / budget) + 1, 21):
         while seconds < budget * check / 20:
             started = time.perf_counter()
-            trainer.step(data.pad_words(next(batches)), step, seconds / budget)
+            trainer.backward(sfdiff.pad(next(batches), multiple=8))
+            trainer.update(step, seconds / budget)
             seconds += (time.perf_counter() - started) * (step > first)  # not the compiling
             step += 1
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             loss = sum(model(batch.to(device))[0].item() for batch in valid) / len(valid)
-        data.log(f"{name}, step {step}, {seconds / 60:.1f} minutes: validation {loss:.3f}")
+        corpus.log(f"{name}, step {step}, {seconds / 60:.1f} minutes: validation {loss:.3f}")
+        weights = {"tags": text.tags, "weights": model.state_dict()}
         if loss < best:
             best = loss
-            about = {"minutes": minutes, "best_step": step, "valid": loss}
-            saved = {"tags": corpus.tags, "weights": model.state_dict()} | about
-            train.save(saved, path.with_suffix(".best"))
-        states = [part.state_dict() for part in parts]
-        train.save({"clock": (step, seconds, best), "states": states}, resume)
+            about = {"minutes": minutes, "step": step, "valid": loss}
+            corpus.save(weights | about, path.with_suffix(".best"))
+        optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
+        corpus.save(weights | {"clock": (step, seconds, best), "optimizers": optimizers}, resume)
     path.with_suffix(".best").replace(path)
     resume.unlink()
 

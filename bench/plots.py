@@ -18,33 +18,41 @@ GROUPS = {
 }
 
 
-def quality_and_latency(results: dict[str, Table]) -> Figure:
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    rows = [a | b for a, b in zip(results["schedules"], results["schedule-speed"], strict=True)]
-    families = {
-        "SF-Diff, all at once": [row for row in rows if row["Lag"] == 0],
-        "SF-Diff, MultiBD": [row for row in rows if 0 < row["Lag"] < row["Steps"]],
-        "SF-Diff, SingleBD": [row for row in rows if row["Lag"] == row["Steps"]],
-    }
-    for (label, family), colour in zip(families.items(), ["C7", "C0", "C9"], strict=True):
-        points = [(row["ms, story"], row["Perplexity"]) for row in family]
-        left.scatter(*zip(*points, strict=True), label=label, color=colour)
+def frontier(results: dict[str, Table]) -> Figure:
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for row, timing in zip(results["schedules"], results["schedule-speed"], strict=True):
+        point = timing["ms"], row["Perplexity"]
+        axes.scatter(*point, color="C0")
+        label = f" {row['Steps']}/{row['Lag']}/{row['Buffer']}"
+        axes.annotate(label, point, fontsize=8, color="C0")
     perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
-    for row, colour in zip(results["latency"], ["C0", "C1", "C2"], strict=True):
-        name = row["Model"]
-        left.scatter(row["ms"], perplexity[name], s=180, marker="*", color=colour, label=name)
-        points = [(length["Words"], length[name]) for length in results["length"]]
-        right.plot(*zip(*points, strict=True), "o-", color=colour, label=name)
-    left.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
-    left.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(0, None))
-    left.set(title="Quality against latency (lower left is better)")
-    left.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    left.xaxis.set_major_formatter(ScalarFormatter())
-    left.xaxis.set_minor_formatter(NullFormatter())
-    left.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5))
-    right.set(xlabel="words", ylabel="ms", title="Latency against length", ylim=(0, None))
-    right.legend()
+    for row in results["latency"]:
+        point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
+        axes.scatter(*point, s=160, marker="*", color="C0" if name == "SF-Diff" else "C1")
+        axes.annotate(name, point, xytext=(-8, -16), textcoords="offset points")
+    axes.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
+    axes.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(5, None))
+    axes.set_title("Lower left is better. Dots are SF-Diff's steps/lag/buffer")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.legend()
+    return figure
+
+
+def wavefront(model: sfdiff.SFDiff) -> Figure:
+    """How sure each slot is after each pass, under three lags."""
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    for axes, lag in zip(figure.subplots(1, 3), (1, 4, 8), strict=True):
+        rows: list[list[float]] = []
+        model.plan(
+            seed=0, lag=lag, watch=lambda _, slots, to=rows: to.append([p for _, p in slots])
+        )
+        sure = torch.tensor([(row + [0] * 80)[:80] for row in rows]).T  # (slots, passes)
+        image = axes.imshow(sure, aspect="auto", vmin=0, vmax=1, cmap="Blues", interpolation="none")
+        axes.set(title=f"--lag {lag}", xlabel="pass", ylabel="slot", yticks=range(0, 80, 16))
+    figure.colorbar(image, label="probability of the best guess")
     return figure
 
 
@@ -70,5 +78,6 @@ def embeddings(model: sfdiff.SFDiff) -> Figure:
 
 
 def draw(results: dict[str, Table], model: sfdiff.SFDiff) -> None:
-    quality_and_latency(results).savefig(DOCS / "latency.png", dpi=90)
+    frontier(results).savefig(DOCS / "latency.png", dpi=90)
+    wavefront(model).savefig(DOCS / "wavefront.png", dpi=90)
     embeddings(model).savefig(DOCS / "embeddings.png", dpi=90)

@@ -1,10 +1,11 @@
-"""How good a set of stories is: perplexity under an outside judge, diversity, and copying."""
+"""How good a set of stories is: perplexity under outside judges, diversity, and defects."""
 
 from __future__ import annotations
 
 import math
 import re
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,25 +13,32 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import sfdiff
 import train
 
-JUDGE = "HuggingFaceTB/SmolLM2-135M"
+JUDGE, SECOND_JUDGE = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 OPENING_TOKENS, OPENING_WORDS, SET_SIZE, RUN = 100, 80, 32, 8
+SENTENCE = re.compile(r'.*?(?<!Mr)(?<!Mrs)(?<!Dr)[.!?]+"?(?= |$)')
+NEVER_PROPER = "He|She|They|It|We|You|The|A|And|But|Then|His|Her|When|Everyone|One|There|This|That"
+WRONG_CAPITAL = re.compile(rf'[a-z,] ({NEVER_PROPER})\b|(?<!\.)[.!?] [a-z]|(?<!\.)\." [a-z]')
 
 
 def words_of(story: str) -> list[str]:
     return re.findall(r"[\w']+", story.lower())
 
 
-def diversity(stories: Sequence[str]) -> dict[str, float]:
-    """In the openings: distinct words within a story, and distinct pairs in each set of 32."""
+def sentences_of(story: str) -> list[str]:
+    return [sentence.strip() for sentence in SENTENCE.findall(story)] or [story]
+
+
+def across(stories: Sequence[str]) -> float:
+    """The share of distinct word pairs in the openings of each set of 32 stories."""
     openings = [words for story in stories if (words := words_of(story)[:OPENING_WORDS])]
     shares = []
     for start in range(0, max(1, len(openings) - SET_SIZE + 1), SET_SIZE):
         pairs = [pair for words in openings[start : start + SET_SIZE] for pair in pairwise(words)]
         shares.append(len(set(pairs)) / len(pairs))
-    within = statistics.mean(len(set(words)) / len(words) for words in openings)
-    return {"Within": round(within, 2), "Across": round(statistics.mean(shares), 3)}
+    return round(statistics.mean(shares), 3)
 
 
 def runs_of(story: str) -> Iterator[tuple[str, ...]]:
@@ -47,28 +55,68 @@ def copied(stories: Sequence[str], training: Iterable[str]) -> float:
     return sum(run not in unseen for run in runs) / len(runs)
 
 
+def is_taken_over(story: str, tags: dict[str, str]) -> bool:
+    """Whether one content word is 8% or more of the story's tokens."""
+    tokens = [word for word in sfdiff.tokenize(story) if word not in sfdiff.UNPRINTED]
+    content = Counter(
+        w.lower() for w in tokens if w.isalpha() and tags.get(w) not in ("filler", "pronoun")
+    )
+    return max(content.values(), default=0) >= 0.08 * len(tokens)
+
+
+def has_unpaired_quote(story: str) -> bool:
+    return bool("".join(word for word in sfdiff.tokenize(story) if word in "“”").replace("“”", ""))
+
+
+def topics(text: str, tags: dict[str, str]) -> set[str]:
+    """A text's names and nouns, but for the "time" and "day" of a stock opening."""
+    words = [word for word in sfdiff.tokenize(text) if word.isalpha()]
+    return {w.lower() for w in words if tags.get(w, "noun") in ("noun", "name")} - {"time", "day"}
+
+
+def recurring(sources: Sequence[str], texts: Sequence[str], tags: dict[str, str]) -> float:
+    """The share of each source's names and nouns that occur in the text beside it."""
+    return statistics.fmean(
+        word in re.findall(r"\w+", text.lower())
+        for source, text in zip(sources, texts, strict=True)
+        for word in topics(source, tags)
+    )
+
+
+def defects(stories: Sequence[str], prompts: Sequence[str], tags: dict[str, str]) -> dict[str, Any]:
+    halves = [story[len(story) // 2 :] for story in stories]
+    return {
+        "Takeover": f"{statistics.fmean(is_taken_over(story, tags) for story in stories):.1%}",
+        "Unpaired": f"{statistics.fmean(map(has_unpaired_quote, stories)):.1%}",
+        "Capital": f"{statistics.fmean(bool(WRONG_CAPITAL.search(s)) for s in stories):.1%}",
+        "Words": round(statistics.fmean(len(story.split()) for story in stories)),
+        "Recall": f"{recurring(prompts, halves, tags):.0%}" if any(prompts) else "",
+    }
+
+
 class Judge:
-    def __init__(self, device: torch.device):
+    def __init__(self, device: torch.device, name: str = JUDGE):
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(JUDGE)
-        self.model: Any = AutoModelForCausalLM.from_pretrained(JUDGE, dtype=train.precision(device))
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
+        self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=train.precision(device))
         self.model.to(device)
 
     @torch.inference_mode()
-    def losses(self, story: str, limit: int | None) -> list[float]:
+    def losses(self, stories: Sequence[str], limit: int) -> list[list[float]]:
         """The negative log-likelihood of each token after the first."""
-        ids = torch.tensor([self.tokenizer(story).input_ids[:limit]], device=self.model.device)
-        logits = self.model(ids, use_cache=False).logits[0, :-1].float()
-        return F.cross_entropy(logits, ids[0, 1:], reduction="none").tolist()
+        rows, losses = [self.tokenizer(story).input_ids[:limit] for story in stories], []
+        for start in range(0, len(rows), 4):
+            ids = sfdiff.pad(rows[start : start + 4]).to(self.model.device)
+            logits = self.model(ids, use_cache=False).logits
+            for i, row in enumerate(rows[start : start + 4]):
+                predicted, targets = logits[i, : len(row) - 1].float(), ids[i, 1 : len(row)]
+                losses.append(F.cross_entropy(predicted, targets, reduction="none").tolist())
+        return [row for row in losses if row]
 
-    def score(self, stories: Sequence[str], whole: bool = False) -> dict[str, float]:
+    def score(self, stories: Sequence[str], limit: int = OPENING_TOKENS) -> dict[str, Any]:
         """Perplexity over all the openings together, its standard error, and diversity."""
-        losses = [self.losses(story, None if whole else OPENING_TOKENS) for story in stories]
-        openings = [story[: OPENING_TOKENS - 1] for story in losses if story]
-        opening = math.exp(statistics.fmean(x for story in openings for x in story))
-        error = opening * statistics.stdev(map(statistics.fmean, openings)) / len(openings) ** 0.5
-        row = {"Perplexity": round(opening, 1), "±": round(error, 1)}
-        if whole:
-            row["Whole story"] = round(math.exp(statistics.fmean(sum(losses, []))), 1)
-        return row | diversity(stories)
+        losses = self.losses(stories, limit)
+        perplexity = math.exp(statistics.fmean(x for story in losses for x in story))
+        error = perplexity * statistics.stdev(map(statistics.fmean, losses)) / len(losses) ** 0.5
+        return {"Perplexity": round(perplexity, 1), "±": round(error, 1), "Across": across(stories)}

@@ -12,8 +12,8 @@ import train
 from bench.report import Table
 
 PREPARE = """
-import sys, pathlib, time, data
-data.prepare([pathlib.Path(sys.argv[1])], ["noun"], 4096)
+import sys, pathlib, time, corpus
+corpus.prepare(corpus.Source([pathlib.Path(sys.argv[1])]), 4096)
 print(time.process_time())
 """
 
@@ -31,7 +31,7 @@ def cost(arguments: list[str], cache: str) -> tuple[bytes, int, int]:
 
 def measure(path: Path) -> Table:
     rows, text = [], path.read_bytes() + b"\n<|endoftext|>\n"
-    for copies in (1, 10, 30):
+    for copies in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             repeated = Path(folder) / "repeated.txt"
             with repeated.open("wb") as file:

@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import copy
 import itertools
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+import corpus
 import data
 import sfdiff
 import train
-from bench import stages
-from bench.gpt import GPT
+from bench.experiments import SCHEDULES
+from bench.gpt import GPT, SHAPES, Task
 from bench.report import Table
-from sfdiff import END, Request, SFDiff
+from sfdiff import SFDiff
 
-STORIES = 100
+STORIES = 24
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -41,99 +42,90 @@ def words_in(text: str) -> int:
     return len(sfdiff.tokenize(text))
 
 
-def gpt_words(gpt: GPT, words: int, n: int = 1) -> list[list[int]]:
-    return torch.stack(list(gpt.write(n, stages.generator(gpt, 0), 0.7, words))).tolist()
+def race(runners: dict[Any, Callable[[int], Any]], rounds: int) -> dict[Any, float]:
+    """Each runner's median milliseconds. Round i is run twice, and the first time warms up."""
+    ms: dict[Any, list[float]] = {name: [] for name in runners}
+    for i, (name, runner) in itertools.product(range(rounds), runners.items()):
+        runner(i)
+        ms[name].append(timed(partial(runner, i))[0])
+    return {name: statistics.median(times) for name, times in ms.items()}
 
 
-def gpt_ms(gpt: GPT, words: int, n: int = 1) -> float:
-    return timed(partial(gpt_words, gpt, words, n))[0]
+def gpt_words(gpt: GPT, words: int, compile: bool, n: int, seed: int) -> list[list[int]]:
+    return list(gpt.write([Task(length=words)] * n, seed, 0.7, compile))
 
 
-def race(tell: Callable[[int], tuple[int, int]], rivals: dict[str, Callable[[int], Any]]) -> Table:
-    """`tell` maps a seed to SF-Diff's (words, passes). Each rival then writes as many words."""
-    ms: dict[str, list[float]] = {name: [] for name in ["SF-Diff", *rivals]}
-    passes = copy.deepcopy(ms)
-    for seed in range(-3, STORIES):
-        took, (words, ours) = timed(partial(tell, seed))
-        results = {name: (timed(partial(write, words))[0], words) for name, write in rivals.items()}
-        for name, (took_ms, calls) in (results | {"SF-Diff": (took, ours)}).items():
-            if seed >= 0:  # the first three warm up
-                ms[name].append(took_ms)
-                passes[name].append(calls)
+def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Table:
+    """Every model in every form. A GPT writes as many words as SF-Diff's median story adds."""
+
+    def tell(compile: bool, i: int) -> sfdiff.Story:
+        return model.generate(prompts[i], seed=i, compile=compile)[0]
+
+    stories = [tell(False, i) for i in range(STORIES)]
+    added = [words_in(s.text) - words_in(p) + 1 for s, p in zip(stories, prompts, strict=False)]
+    words = round(statistics.median(added))
+    runners: dict[Any, Callable[[int], Any]] = {
+        ("SF-Diff", "eager"): partial(tell, False),
+        ("SF-Diff", "compiled"): partial(tell, True),
+    }
+    for name, gpt in gpts.items():
+        runners[name, "eager"] = partial(gpt_words, gpt, words, False, 1)
+        runners[name, "compiled"] = partial(gpt_words, gpt, words, True, 1)
+        if train.precision(gpt.word_table.weight.device) == torch.bfloat16:
+            half = copy.deepcopy(gpt).bfloat16()
+            runners[name, "compiled, bfloat16"] = partial(gpt_words, half, words, True, 1)
+    ms, rows = race(runners, STORIES), []
+
+    for name, network in {"SF-Diff": model, **gpts}.items():
+        if isinstance(network, GPT):
+            passes, written = words, 32 * words
+            took = timed(partial(gpt_words, network, words, False, 32, 0))[0]
+        else:
+            took, batch = timed(partial(model.generate, n=32, seed=0))
+            passes = round(statistics.median(story.passes for story in stories))
+            written = sum(words_in(story.text) for story in batch)
+        forms = {form: time for (owner, form), time in ms.items() if owner == name}
+        fastest = min(forms, key=forms.__getitem__)
+        rows.append(
+            {
+                "Model": name,
+                "Parameters": f"{sum(p.numel() for p in network.parameters()) / 1e6:.1f}M",
+                "Passes": passes,
+                "ms, eager": round(forms["eager"]),
+                "ms, compiled": round(forms["compiled"]),
+                "ms, fastest": round(forms[fastest]),
+                "Fastest form": fastest,
+                "Words/s, batch 32": round(1000 * written / took),
+            }
+        )
+    return rows
+
+
+def schedules(model: SFDiff, prompts: Sequence[str]) -> Table:
+    def tell(steps: int, lag: int, buffer: int, i: int) -> sfdiff.Story:
+        return model.generate(prompts[i], seed=i, steps=steps, lag=lag, buffer=buffer)[0]
+
+    ms = race({schedule: partial(tell, *schedule) for schedule in SCHEDULES}, 9)
     return [
         {
-            "Model": name,
-            "Passes": round(np.mean(passes[name]), 1),
-            "ms": round(np.median(ms[name])),
-            "Quartiles": "{:.0f}-{:.0f}".format(*np.percentile(ms[name], [25, 75])),
-            "× SF-Diff's ms": round(np.median(np.divide(ms[name], ms["SF-Diff"])), 1),
+            "Passes": statistics.median(tell(*schedule, i).passes for i in range(9)),
+            "ms": round(time),
         }
-        for name in ms
+        for schedule, time in ms.items()
     ]
-
-
-def latency(model: SFDiff, gpts: dict[str, GPT]) -> Table:
-    def tell(seed: int) -> tuple[int, int]:
-        (story,) = model.generate(seed=seed)
-        return words_in(story.text), story.passes
-
-    rows = race(tell, {name: partial(gpt_words, gpt) for name, gpt in gpts.items()})
-    rates: dict[str, list[float]] = {row["Model"]: [] for row in rows}
-    for seed in range(3):
-        took, stories = timed(partial(model.generate, n=32, seed=seed))
-        words = sum(words_in(story.text) for story in stories) // 32
-        rates["SF-Diff"].append(32000 * words / took)
-        for name, gpt in gpts.items():
-            rates[name].append(32000 * words / gpt_ms(gpt, words, n=32))
-    for row, network in zip(rows, [model, *gpts.values()], strict=True):
-        row["Words/s, batch 32"] = round(np.median(rates[row["Model"]]))
-        row["Parameters"] = f"{sum(p.numel() for p in network.parameters()) / 1e6:.1f}M"
-    return rows
-
-
-def against_length(model: SFDiff, gpts: dict[str, GPT]) -> Table:
-    """SF-Diff is held to a number of slots, and the GPTs to the words that it then wrote."""
-    rows = []
-    for slots in (18, 40, 80, 120, 155):
-        request = Request(model, "", [], "")
-        request.banned[slots:] = True
-        request.banned[:slots, END], request.banned[slots:, END] = True, False
-        runs = []
-        for seed in range(5):
-            planning, (scaffolds, _) = timed(partial(stages.plan, model, request, 1, seed))
-            filling, (text,) = timed(partial(stages.fill, model, scaffolds))
-            others = [gpt_ms(gpt, words_in(text)) for gpt in gpts.values()]
-            runs.append([words_in(text), planning, filling, planning + filling, *others])
-        columns = ["Words", "Scaffolder", "Filler", "SF-Diff", *gpts]
-        rows.append(dict(zip(columns, map(round, np.median(runs, 0)), strict=True)))
-    return rows
-
-
-def schedules(model: SFDiff) -> Table:
-    """The scaffolder's passes and time with and without its cache, and the whole story's time."""
-    rows, request = [], Request(model, "", [], "")
-    for steps, lag in stages.SCHEDULES:
-        runs = []
-        for seed in range(5):
-            plan = partial(stages.plan, model, request, 1, seed, steps, lag)
-            cached, (scaffolds, passes) = timed(plan)
-            uncached, _ = timed(partial(plan, use_cache=False))
-            filling, _ = timed(partial(stages.fill, model, scaffolds))
-            runs.append([passes, cached, uncached, cached + filling])
-        columns = ["Passes", "ms, cached", "ms, uncached", "ms, story"]
-        medians = dict(zip(columns, map(round, np.median(runs, 0)), strict=True))
-        rows.append({"Steps": steps, "Lag": lag} | medians)
-    return rows
 
 
 def memory(checkpoint: Path, runs: Path, device: torch.device) -> Table:
     """The peak resident memory of a new Linux process that tells one story, or 32."""
-    tell = {"SF-Diff": f"sfdiff.load({str(checkpoint)!r}, '{device}').generate(n=N, seed=0)"}
-    for name in ("gpt", "small-gpt"):
-        tell[name] = f"gpt.load('{name}', {str(runs / name) + '.pt'!r}, '{device}').tell(N, 0, 0.7)"
+    name = next(iter(SHAPES))
+    baseline = f"gpt.load('{name}', {str(runs / name) + '.pt'!r}, '{device}')"
+    tell = {
+        "SF-Diff": f"sfdiff.load({str(checkpoint)!r}, '{device}').generate(n=N, seed=0)",
+        name: f"from bench import gpt; {baseline}.tell([gpt.Task()] * N, 0.7)",
+    }
 
     def peak(code: str, n: int) -> int:
-        script = f"import sfdiff; from bench import gpt; N = {n}; {code}"
+        script = f"import sfdiff; N = {n}; {code}"
         script += "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         return int(subprocess.check_output([sys.executable, "-c", script])) // 1024
 
@@ -143,31 +135,19 @@ def memory(checkpoint: Path, runs: Path, device: torch.device) -> Table:
     ]
 
 
-def against_transformers(gpt: GPT) -> Table:
-    """Is the baseline a fair one? It must not be slower than a standard GPT of its shape."""
-    from transformers import GPT2Config, GPT2LMHeadModel
-
-    words, device = 200, gpt.word_table.weight.device
-    shape = {"n_embd": gpt.config.width, "n_layer": len(gpt.layers), "n_head": gpt.config.heads}
-    special = {"bos_token_id": sfdiff.BEGIN, "eos_token_id": END, "pad_token_id": sfdiff.PAD}
-    config = GPT2Config(vocab_size=len(gpt.vocabulary.words), **shape, **special)
-    theirs = GPT2LMHeadModel(config).to(device).eval()
-    begin = torch.tensor([[sfdiff.BEGIN]], device=device)
-    options = {"min_new_tokens": words, "max_new_tokens": words, "do_sample": True, "top_k": 0}
-    generate = partial(theirs.generate, begin, attention_mask=torch.ones_like(begin), **options)
-    ours_ms, theirs_ms = np.median([(gpt_ms(gpt, words), timed(generate)[0]) for _ in range(5)], 0)
-    return [{"Words": words, "gpt, ms": round(ours_ms), "transformers, ms": round(theirs_ms)}]
-
-
-def training(model: SFDiff, corpus: data.Corpus, device: torch.device) -> Table:
-    chosen = list(itertools.islice(data.batch_order(corpus.train, 16, seed=0), 20))
+def training(model: SFDiff, text: corpus.Corpus, device: torch.device) -> Table:
+    chosen = list(itertools.islice(text.train.batches(16, seed=0), 10))
     batches = [data.make_batch(stories, model.vocabulary, model.config, [0]) for stories in chosen]
-    words, rows = sum(len(story) for stories in chosen for story in stories), []
-    for compiled in (False, True):
-        trainer = train.Trainer(copy.deepcopy(model), device, compiled)
-        warm_up = [timed(partial(trainer.step, batch, 0, 0))[0] for batch in batches]
-        ms = sum(timed(partial(trainer.step, batch, 0, 0))[0] for batch in batches)
-        mode = "compiled" if trainer.compiled else "eager"
-        rate, first = round(1000 * words / ms), round(warm_up[0] / 1000)
-        rows.append({"Training": mode, "Words/s": rate, "First step, s": first})
-    return rows
+    trainers = {
+        mode: train.Trainer(copy.deepcopy(model), device, 0) for mode in ("eager", "compiled")
+    }
+    trainers["compiled"].compile()
+
+    def steps(trainer: train.Trainer, _: int) -> None:
+        for batch in batches:
+            trainer.backward(batch)
+            trainer.update(0, 0)
+
+    ms = race({mode: partial(steps, trainer) for mode, trainer in trainers.items()}, 1)
+    words = sum(len(story) for stories in chosen for story in stories)
+    return [{"Training": mode, "Words/s": round(1000 * words / time)} for mode, time in ms.items()]

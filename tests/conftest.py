@@ -7,6 +7,7 @@ import torch
 import toy
 
 import sfdiff
+import train
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,6 +33,21 @@ def text_file(tmp_path):
     path = tmp_path / "stories.txt"
     path.write_text("\n<|endoftext|>\n".join(toy.stories(60)) + "\n")
     return path
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def fit(text_file, out):
+    """Runs train.py in this process. Later flags override earlier ones."""
+
+    def fit(*flags):
+        train.main(list(map(str, ["--data", text_file, "--out", out, "--preset", "tiny", *flags])))
+
+    return fit
 
 
 @pytest.fixture

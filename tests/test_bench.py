@@ -4,53 +4,70 @@ import pytest
 import torch
 import toy
 
-from bench import experiments, gpt, quality, report, stages
-from sfdiff import BEGIN, Cache, Request
+from bench import experiments, gpt, quality, report
+from sfdiff import BEGIN, END, PAD, UNK
 
 
-def test_the_gpts_cache_equals_its_causal_pass():
+@pytest.fixture
+def baseline():
     torch.manual_seed(0)
     model = gpt.GPT(32, 2, toy.TAGS)
     for parameter in model.parameters():
         parameter.data.normal_(0, 0.3)
-    words, caches = torch.randint(BEGIN, 30, (2, 80)), [Cache(), Cache()]
-    with torch.no_grad():
-        stepped = torch.cat([model.logits(word[:, None], caches) for word in words.T], 1)
-        torch.testing.assert_close(stepped, model.logits(words), atol=1e-4, rtol=0)
-    assert len(list(model.write(1, torch.Generator(), 1.0, length=70))) == 70
+    return model
 
 
-def test_the_gpts_have_the_sizes_of_sfdiff_and_its_filler(bundled):
-    for name, ours in [("gpt", bundled), ("small-gpt", bundled.filler)]:
-        theirs = gpt.GPT(*gpt.SHAPES[name], bundled.vocabulary.tags)
-        sizes = [sum(p.numel() for p in model.parameters()) for model in (theirs, ours)]
-        assert sizes[0] == pytest.approx(sizes[1], rel=0.06)
+def test_the_gpts_cached_words_are_those_of_its_causal_pass(baseline):
+    words = [word for (word,) in baseline.write([gpt.Task(length=70)], 0, temperature=0)]
+    fed, positions = torch.tensor([[BEGIN, *words[:-1]]]), torch.arange(70)
+    logits = baseline.logits(fed, positions, positions <= positions[:, None], None)[0]
+    logits[:, [PAD, UNK, BEGIN, END]] = -torch.inf
+    assert logits.argmax(-1).tolist() == words
 
 
-def test_diversity_and_copying():
-    assert quality.diversity(["A dog, a dog.", "A cat saw it."]) == {
-        "Within": 0.75,
-        "Across": 0.833,
-    }
+def test_the_gpt_is_given_prompts_and_keywords(baseline):
+    tasks = [gpt.Task("Zorb saw"), gpt.Task(keywords={90: "quokka"})]
+    prompted, steered = baseline.tell(tasks, 1.0)
+    assert prompted.startswith("Zorb saw") and "quokka" in steered
+
+
+def test_the_largest_gpt_has_sfdiffs_size(bundled):
+    theirs = gpt.GPT(*gpt.SHAPES["gpt"], bundled.vocabulary.tags)
+    sizes = [sum(p.numel() for p in model.parameters()) for model in (theirs, bundled)]
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.03)
+
+
+def test_diversity_copying_and_recall():
+    assert quality.across(["A dog, a dog.", "A cat saw it."]) == 0.833
     assert quality.copied(["a b c d e f g h i"], ["x A, b c d e f g h."]) == 0.5
+    assert quality.recurring(["Tom saw a dog."], ["Tom's cat saw dogs."], toy.TAGS) == 0.5
+    assert quality.sentences_of('Mr. Ben said, "Go!" It ran.') == ['Mr. Ben said, "Go!"', "It ran."]
 
 
-def test_corruption_and_shuffling_touch_only_words(model):
-    scaffolds = stages.real_scaffolds(model, toy.stories(20))
-    assert experiments.corrupt(model, scaffolds, 0) == scaffolds
-    shuffled = [experiments.shuffle(model, scaffold) for scaffold in scaffolds]
-    assert list(map(sorted, shuffled)) == list(map(sorted, scaffolds))
-    for changed in (shuffled, experiments.corrupt(model, scaffolds, 1)):
-        pairs = [
-            (a, b) for a, b in zip(sum(scaffolds, []), sum(changed, []), strict=True) if a != b
-        ]
-        assert len(pairs) > 50 and min(map(min, pairs)) >= model.vocabulary.first_keyword
+@pytest.mark.parametrize(
+    ("added", "defect"),
+    [
+        ("", None),
+        (" A dog." * 5, "Takeover"),
+        (' Go!"', "Unpaired"),
+        (" and It", "Capital"),
+        (" it", "Capital"),
+    ],
+)
+def test_each_defect_is_seen(added, defect):
+    story = "The dog was in" + " the a" * 20 + ' box, "It was."' + added
+    found = quality.defects([story], [""], toy.TAGS)
+    wrong = {name for name in ("Takeover", "Unpaired", "Capital") if found[name] != "0.0%"}
+    assert wrong == {defect} - {None}
 
 
-def test_the_stages_apart_plan_what_generate_does(model):
-    request = Request(model, "", [], "")
-    (scaffold,), _ = stages.plan(model, request, 1, seed=5)
-    assert len(scaffold) - 2 == len(model.generate(seed=5)[0].scaffold)
+def test_the_control_plans_by_the_next_keyword_head_alone(model):
+    def forecast(_, arguments, output):
+        word = {5: END}.get(int(arguments[4][0]) - 9, model.vocabulary.ids["cake"])
+        return output[0], 1000 * model.scaffolder.word_table.weight[word].expand(1, 1, -1)
+
+    model.scaffolder.register_forward_hook(forecast)
+    assert experiments.left_to_right(model, "Tom", 0, 1.0).lower().count("cake") == 13
 
 
 def test_the_docs_tables_are_those_of_the_results_file():

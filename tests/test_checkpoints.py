@@ -8,6 +8,7 @@ import pytest
 import torch
 import toy
 
+import corpus
 import sfdiff
 import train
 
@@ -20,9 +21,62 @@ def test_format_1_still_opens_and_tells_the_stories_it_learned():
     assert told.count('Lily found a red ball in the park. Lily said, "It was very big!"') >= 16
 
 
+def test_format_2_still_opens_and_tells_the_stories_it_learned():
+    told = [s.text for s in sfdiff.load(FORMAT_1.with_name("format-2.pt")).generate(n=32, seed=0)]
+    assert told.count("Tom saw the cat. The cat liked a small bird. Tom was happy.") >= 6
+    assert told.count('Lily found a red ball in the park. Lily said, "It was very big!"') >= 6
+
+
+@pytest.fixture
+def released_run(tmp_path, monkeypatch):
+    """Stopped at step 20 of 24. Its text has "Mr." and "3.50", which format 1 cut differently."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(FORMAT_1.with_name("format-1-run"), "out")
+    stories = [f"{story} Mr. Ben had 3.50." for story in toy.stories(60)]
+    for name in ("stories.txt", "other.txt"):
+        (tmp_path / name).write_text("\n<|endoftext|>\n".join(stories) + "\n")
+    return torch.load("out/resume.pt")
+
+
+def test_a_format_1_run_resumes_whole(released_run, capsys):
+    train.main(["--resume", "--steps", "20"])  # no step is left, so nothing may change
+    now = torch.load("out/resume.pt")
+    assert "reads the run's text differently" in capsys.readouterr().err
+    assert (now["format"], now["step"], now["settings"]["batch"]) == (sfdiff.FORMAT, 20, 8)
+    assert not now["weights"].pop("scaffolder.ahead_in.weight").any()
+    torch.testing.assert_close(now["weights"], released_run["weights"], atol=0, rtol=0)
+    for ours, theirs in zip(now["optimizers"], released_run["optimizers"], strict=True):
+        states = (list(optimizer["state"].values()) for optimizer in (ours, theirs))
+        torch.testing.assert_close(*states, atol=0, rtol=0)
+    train.main(["--resume", "--steps", "24"])
+    steps = [int(s["step"]) for s in torch.load("out/resume.pt")["optimizers"][1]["state"].values()]
+    assert sorted(steps) == [4] + [24] * (len(steps) - 1)
+
+
+def test_a_format_1_run_refuses_another_file(released_run):
+    with pytest.raises(SystemExit, match="other data"):
+        train.main(["--resume", "--data", "other.txt"])
+
+
+def flip_a_bit(path, saved):
+    torch.save(saved, path)
+    raw = bytearray(path.read_bytes())
+    raw[raw.index(saved["weights"]["filler.word_table.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(raw)
+
+
+def nans(saved):
+    return {name: weight * torch.nan for name, weight in saved["weights"].items()}
+
+
+def test_a_missing_device_is_named():
+    with pytest.raises(ValueError, match="device cuda:99"):
+        sfdiff.load(FORMAT_1, device="cuda:99")
+
+
 def test_a_checkpoint_holds_settings_vocabulary_and_weights(tmp_path):
     model = toy.random_model(keyword_tags=("verb",), loss="eps").half().float()
-    train.save(model.checkpoint(), tmp_path / "model.pt")
+    corpus.save(sfdiff.checkpoint(model), tmp_path / "model.pt")
     loaded = sfdiff.load(tmp_path)
     assert loaded.config == model.config and loaded.vocabulary.words == model.vocabulary.words
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
@@ -50,11 +104,13 @@ def test_a_bundled_checkpoint_is_small_and_only_weights(name, tags):
         (lambda path, _: torch.save(torch.nn.Linear(1, 1), path), "not an SF-Diff"),
         (lambda path, _: torch.save({"format": 1}, path), "not an SF-Diff"),
         (lambda path, saved: torch.save(saved | {"weights": {}}, path), "damaged"),
+        (lambda path, saved: flip_a_bit(path, saved), "damaged"),
+        (lambda path, saved: torch.save(saved | {"weights": nans(saved)}, path), "not finite"),
         (lambda path, saved: torch.save(saved | {"format": 99}, path), "99 needs a newer"),
     ],
 )
 def test_a_bad_checkpoint_is_named_with_its_cause(tmp_path, model, spoil, cause):
-    spoil(tmp_path / "bad.pt", model.checkpoint())
+    spoil(tmp_path / "bad.pt", sfdiff.checkpoint(model))
     with pytest.raises(ValueError, match=f"bad.pt: .*{cause}"):
         sfdiff.load(tmp_path / "bad.pt")
 
@@ -64,20 +120,20 @@ def test_a_full_disk_keeps_the_old_file(tmp_path, monkeypatch):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
-    train.save({"step": 1}, tmp_path / "model.pt")
+    corpus.save({"step": 1}, tmp_path / "model.pt")
     monkeypatch.setattr(torch, "save", fill_up)
-    with pytest.raises(ValueError, match="disk full"):
-        train.save({"step": 2}, tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="No space left"):
+        corpus.save({"step": 2}, tmp_path / "model.pt")
     assert [torch.load(path) for path in tmp_path.iterdir()] == [{"step": 1}]
 
 
 def test_dying_during_a_save_keeps_the_old_file(tmp_path):
     path = tmp_path / "model.pt"
-    train.save({"step": 1}, path)
+    corpus.save({"step": 1}, path)
     script = (
-        "import os, pathlib, sys, torch, train\n"
+        "import os, pathlib, sys, torch, corpus\n"
         "torch.save = lambda _, file: (file.write(b'x'), file.flush(), os.kill(os.getpid(), 9))\n"
-        "train.save({}, pathlib.Path(sys.argv[1]))"
+        "corpus.save({}, pathlib.Path(sys.argv[1]))"
     )
     died = subprocess.run([sys.executable, "-c", script, path], cwd=toy.ROOT, check=False)
     assert abs(died.returncode) == 9 and torch.load(path) == {"step": 1}

@@ -1,5 +1,6 @@
 """The docs' snippets and sampling commands run, and what the docs name exists."""
 
+import json
 import pkgutil
 import re
 import shlex
@@ -7,8 +8,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+import toy
 
 import sample
+import sfdiff
 import train
 
 ROOT = Path(__file__).parent.parent
@@ -38,26 +42,51 @@ def away_from_own_runs(folder, monkeypatch):
 @pytest.mark.parametrize("code", found(r"(?s)^```python\n(.*?)^```"), ids=lambda code: code[-40:])
 def test_a_snippet_runs_and_prints(code, capsys):
     exec(code, {})
-    assert capsys.readouterr().out.strip()
+    assert len(capsys.readouterr().out.split()) >= 5
+
+
+def test_the_short_sampler_is_the_products_plain_one(bundled):
+    (code,) = found(r"(?s)^```python\n(import torch, sfdiff\n\n@torch.no_grad.*?)^```")
+    exec(code, names := {})
+    template, limits = toy.lay_out(bundled)
+    template, limits = (
+        template._replace(pinned=template.pinned[:, :32]),
+        limits._replace(kind=limits.kind[:, :32] * 0),
+    )
+    how, rng = (
+        sfdiff.Sampler(lag=0, guidance=0, noise=1, plain=True),
+        torch.Generator().manual_seed(5),
+    )
+    with torch.no_grad():
+        *_, draft = sfdiff.denoise(
+            bundled.scaffolder, template._replace(gaps=template.gaps[:, :32]), limits, how, rng
+        )
+    assert names["sample"](bundled, seed=5).tolist() == draft.guess.tolist()
 
 
 @pytest.mark.parametrize("flags", found(r"python sample\.py( -[^`\n]*)"))
-def test_a_sampling_command_tells_a_story(flags, capsys):
+def test_a_sampling_command_obeys_its_flags(flags, capsys):
     arguments = shlex.split(flags, comments=True)
-    sample.main(arguments)
-    told = capsys.readouterr().out
-    assert len(told.split()) >= 5 and sample.parse(arguments).prompt in told
+    sample.main([*arguments, "--json"])
+    asked, lines = sample.parse(arguments), capsys.readouterr().out.splitlines()
+    assert len(lines) == asked.n
+    for story in map(json.loads, lines):
+        assert story["text"].startswith(asked.prompt) and story["text"].endswith(asked.ending or "")
+        assert set((asked.keywords or "").split()) <= set(story["scaffold"])
+        assert len(story["text"]) > len(asked.prompt) + 10
 
 
-def test_the_training_commands_parse():
+def test_the_training_commands_are_accepted():
     for flags in found(r"python train\.py( -[^`\n]*)"):
         args = train.parse(shlex.split(flags, comments=True))
-        assert args != train.parse([])
+        args.data, args.init = args.data or ["stories.txt"], args.init and "bundled"
+        settings = train.settle(args, {}, torch.device("cpu"))
+        assert (settings.minutes is None) != (settings.steps is None)
 
 
 def test_the_named_functions_exist():
-    for name in found(r"`((?:sfdiff|data)\.(?!py`)[\w.]+)`"):
-        assert pkgutil.resolve_name(name) is not None
+    for name in found(r"`((?:sfdiff|data|corpus|train)\.(?!py`|txt`)[\w.]+)`"):
+        pkgutil.resolve_name(name)  # raises AttributeError
 
 
 def test_the_usage_page_has_every_flag():

@@ -6,14 +6,14 @@ import toy
 from torch.testing import assert_close
 
 import sfdiff
-from sfdiff import BLANK, filler_inputs, filler_mask, pad
+from sfdiff import BLANK, Sampler, filler_inputs, filler_mask, pad
 
 STORY = "A dog saw a ball. Lily was very happy. The cat was in the box."
 
 
 def lay_out(model, ids, prompt=1):
     is_slot = [model.vocabulary.is_keyword[i] for i in ids]
-    scaffold, _ = sfdiff.split(ids, is_slot)
+    scaffold = [i for i in ids if model.vocabulary.is_keyword[i]]
     return scaffold, filler_inputs(pad([ids]), pad([is_slot]), torch.tensor([prompt]))
 
 
@@ -39,49 +39,68 @@ def test_the_first_word_reads_the_far_end_of_the_scaffold(model):
     assert not torch.allclose(logits(model, scaffold, inputs)[0], logits(model, other, inputs)[0])
 
 
+@pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize("prompt", [1, 3, 7, 9])
-def test_cached_writing_equals_one_uncached_pass(model, prompt):
-    ids = toy.encode(model, STORY)
+def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, fixed):
+    monkeypatch.setattr(sfdiff, "run", lambda network, _, *arguments: network(*arguments))
+    ids, blank, stepped = toy.encode(model, STORY), model.filler.column[BLANK], {}
     scaffold, _ = lay_out(model, ids)
-    longer = scaffold[:-1] + scaffold[1:]  # so that the first story is padded
-    passes = []
+    short = [sfdiff.BEGIN, sfdiff.PERIOD, sfdiff.END]  # it is padded, and is dropped when it ends
 
     def record(_, arguments, output):
-        output[..., BLANK] += 2.5  # keeps sentences short, so that no two share a position
-        passes.append((arguments[0], output[0]))
+        output[..., blank] += 2.5  # keeps sentences short, so that no two share a position
+        fed = arguments[0]
+        for i in fed.word[-1].nonzero()[:, 0].tolist():
+            stepped[int(fed.position[-1, i])] = output[-1, i]
 
     hook = model.filler.register_forward_hook(record)
-    rng = torch.Generator().manual_seed(0)
-    *_, (sentences, _) = model.filler.write(ids[:prompt], [scaffold, longer], 1.0, rng)
+    how, rng = Sampler(temperature=1.0, compile=fixed), torch.Generator().manual_seed(0)
+    prompts = [ids[:1], ids[:prompt]]
+    *_, (_, sentences) = sfdiff.write(model.filler, prompts, [short, scaffold], how, rng)
     hook.remove()
 
     keywords = iter(scaffold[sum(model.vocabulary.is_keyword[i] for i in ids[:prompt]) :])
     written = [next(keywords) if i == BLANK else i for s in sentences for i in s.pattern]
     assert next(keywords, None) is None and len(written) > len(scaffold)
     _, inputs = lay_out(model, (ids[:prompt] + written)[:-1], prompt)
-    assert inputs.position.unique().numel() == inputs.position.numel()
-    last_fed = {}  # position -> (pass, is it a bet?, logits); a lost bet's position is fed again
-    for turn, (fed, stepped) in enumerate(passes[prompt > 1 :]):
-        for i in fed.word[0].nonzero()[:, 0].tolist():
-            last_fed[int(fed.position[0, i])] = turn, i >= len(stepped) // 2, stepped[i]
-    turns, bets, stepped = zip(
-        *(last_fed[p] for p in inputs.position[0, prompt - 1 :].tolist()), strict=True
-    )
-    assert any(bets) and max(turns) < inputs.turn.max()
+    whole = logits(model, scaffold, inputs)[prompt - 1 :]
+    whole[:, blank] += 2.5
+    ours = torch.stack([stepped[p] for p in inputs.position[0, prompt - 1 :].tolist()])
+    assert_close(ours, whole, atol=1e-4, rtol=0)
 
-    turn = torch.tensor([*range(1 - prompt, 0), *turns])
-    seen_from = turn + torch.tensor([False] * (prompt - 1) + [*bets])  # a bet, once it is won
-    mask = (seen_from <= turn[:, None]) | torch.eye(len(turn), dtype=torch.bool)
-    whole = model.filler(inputs, model.filler.read(pad([scaffold])), mask)[0, prompt - 1 :]
-    whole[:, BLANK] += 2.5
-    assert_close(torch.stack(stepped), whole, atol=1e-4, rtol=0)
+
+def test_the_loss_is_that_of_each_next_word_of_the_pattern(model):
+    batch = toy.batch(model, [STORY, "Lily saw a dog."])
+    logp = model.filler(batch.inputs, model.filler.read(batch.keywords), filler_mask(batch.inputs))
+    logp, columns = logp.log_softmax(-1), model.filler.fillers.tolist()
+    terms = [
+        -logp[b, t, columns.index(word)]
+        for b, row in enumerate(batch.pattern.tolist())
+        for t, word in enumerate(row[1:])
+        if word != sfdiff.PAD
+    ]
+    loss = model.filler.loss(batch.keywords, batch.inputs, batch.pattern)
+    assert_close(loss, torch.stack(terms).mean())
 
 
 def test_a_filler_that_never_takes_a_keyword_is_made_to(model):
     scaffold, _ = lay_out(model, toy.encode(model, STORY))
-    model.filler.register_forward_hook(
-        lambda _, __, out: out.index_fill(-1, torch.tensor(BLANK), -99)
+    blank = model.filler.column[BLANK]
+    model.filler.register_forward_hook(lambda _, __, out: out.index_fill(-1, blank, -99))
+    passes = list(
+        sfdiff.write(model.filler, [scaffold[:1]], [scaffold], Sampler(), torch.Generator())
     )
-    passes = list(model.filler.write(scaffold[:1], [scaffold], 1.0, torch.Generator()))
     assert len(passes) == sfdiff.MAX_SENTENCE + 3  # the longest sentence has three slots
     assert sum(s.pattern.count(BLANK) for s in passes[-1][0]) == len(scaffold) - 1
+
+
+@pytest.mark.parametrize(
+    ("temperature", "expected"), [(1, [0, 0.2, 0.8]), (0.5, [0, 1 / 17, 16 / 17]), (0, [0, 0, 1])]
+)
+def test_pick_draws_from_the_softmax(temperature, expected):
+    scores, rng = (
+        torch.tensor([0, 0.2, 0.8]).log().expand(5000, 3),
+        torch.Generator().manual_seed(0),
+    )
+    shares = sfdiff.pick(scores, temperature, rng).bincount(minlength=3) / 5000
+    assert shares.tolist() == pytest.approx(expected, abs=0.02) and shares[0] == 0

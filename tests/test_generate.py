@@ -3,10 +3,12 @@
 import random
 import re
 
+import numpy as np
 import pytest
 import toy
 
 import sfdiff
+from bench import quality
 
 PROMPTS = [
     "",
@@ -41,36 +43,112 @@ def test_an_unseen_name_comes_back(bundled):
     assert sum(story.text.count("Zorblax") > 1 for story in stories) >= 7
 
 
-def in_order(words, text):
-    rest = iter(re.findall(r"\w+(?:[-']\w+)*?(?='s\b|[^\w'-]|$)|\S", text))
-    return all(word in rest for word in words)
+def test_quotes_pair_and_capitals_are_right_even_with_random_weights(model):
+    for prompt in ("", 'Tom said, "A dog', '"Go!" said Lily.'):
+        for story in model.generate(prompt, n=16, seed=0, steps=2, ending="It was big."):
+            marks = [word for word in story.scaffold if word == '"']
+            assert len(marks) % 2 == 0 and story.text.count('"') == len(marks)
+            assert not re.search(r"[a-z] (It|The|A)\b(?! was big.$)|\. [a-z]", story.text)
 
 
 @pytest.mark.parametrize(
-    "keywords", ["dog ball park", "Zorb, jumped, shiny, quokka", "the DOG dog"]
+    "prompt",
+    [
+        "Anna and her brother built a snowman.",
+        "Mr. Brown had a dog.",
+        'She said, "Hello',
+        "The cake cost $3.50.",
+    ],
 )
-def test_keywords_appear_in_order_and_spread_out(bundled, keywords):
-    words = keywords.replace(",", "").split()
+def test_a_prompted_story_holds_together(bundled, prompt):
+    stories = [story.text for story in bundled.generate(prompt, n=16, seed=0)]
+    assert sum(quality.is_taken_over(story, bundled.vocabulary.tags) for story in stories) <= 2
+    assert not any(map(quality.has_unpaired_quote, stories))
+    assert not any(quality.WRONG_CAPITAL.search(story) for story in stories)
+
+
+@pytest.mark.parametrize(
+    "keywords", ["dog ball park", "Zorb, jumped, shiny, quokka", "the DOG dog", "dog’s 1,000"]
+)
+def test_keywords_come_back_as_typed_and_in_order(bundled, keywords):
     for story in bundled.generate("One day", keywords=keywords, n=4, seed=0):
-        assert story.text.startswith("One day") and in_order(words, story.text)
-        assert story.text.rindex(words[-1]) > 100
+        written = iter(text.strip() for text, is_keyword in story.pieces if is_keyword)
+        words = keywords.replace(", ", " ").split()
+        assert all(any(w in (word, word.capitalize()) for w in written) for word in words)
 
 
-def test_a_wanted_keyword_does_not_crowd_the_story(bundled, monkeypatch):
-    def dogs():
-        stories = bundled.generate(keywords="dog", n=8, seed=0)
-        return sum(story.scaffold.count("dog") for story in stories) / 8
-
-    usual = dogs()
-    monkeypatch.setattr(sfdiff, "PENALTY", 0.0)
-    assert 1 <= usual < 0.75 * dogs()
+def test_a_keyword_may_land_anywhere(model):
+    plans = model.plan(keywords="Zorb", n=128, seed=0, steps=1, buffer=1)
+    spots = [plan.index("Zorb") for plan in plans]
+    assert min(spots) < 3 and max(spots) > 40
 
 
 def test_every_keyword_of_the_scaffold_is_in_the_story(bundled):
     for story in bundled.generate(n=8, seed=0):
-        keywords = [text.strip() for text, is_keyword in story.pieces if is_keyword and text]
-        assert keywords == story.scaffold
+        keywords = [
+            text.strip().lower() for text, is_keyword in story.pieces if is_keyword and text
+        ]
+        assert keywords == [word.lower() for word in story.scaffold]
         assert story.text == "".join(text for text, _ in story.pieces)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"prompt": 'Mr. Zorb said, "Look'},
+        {"keywords": "dog’s 1,000 ran"},
+        {"ending": '"Bye!" said Tom.'},
+        {"pattern": "The _ _"},
+    ],
+)
+def test_any_storys_scaffold_is_accepted_and_comes_back_unchanged(bundled, given):
+    around = {name: given[name] for name in given.keys() & {"prompt", "ending"}}
+    stories = bundled.generate(**given, n=3, seed=0)
+    assert bundled.plan(**given, n=3, seed=0) == [story.scaffold for story in stories]
+    for story in stories:
+        assert bundled.generate(scaffold=" ".join(story.scaffold))[0].scaffold == story.scaffold
+        assert bundled.generate(scaffold=story.scaffold, **around)[0].scaffold == story.scaffold
+
+
+def test_a_scaffolds_blanks_are_planned_and_its_marks_may_touch_words(model):
+    (story,) = model.generate("A dog", scaffold="Mia _. _name _verb tree", seed=0)
+    dog, mia, blank, stop, name, verb, tree = story.scaffold
+    assert (dog, mia, stop, tree) == ("dog", "Mia", ".", "tree") and story.text.endswith(".")
+    assert toy.TAGS[blank] in ("noun", "name", "pronoun")
+    assert (toy.TAGS[name], toy.TAGS[verb]) == ("name", "verb")
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"prompt": "Tom ran"},
+        {"keywords": "cat"},
+        {"scaffold": "Tom dog"},
+        {"pattern": "_ ran."},
+    ],
+)
+def test_a_story_ends_with_its_ending_as_typed(model, given):
+    ending = "At  last, Zorb’s ball was\ndry."
+    for story in model.generate(**given, ending=ending, n=4, seed=0, steps=2):
+        assert re.search(r'[.!?"] ' + re.escape(ending) + "$", story.text)
+        assert story.text.count("Zorb’s") == 1 and story.scaffold[-3:] == ["Zorb", "ball", "."]
+
+
+def test_a_text_lends_its_scaffold_and_its_pattern(model):
+    scaffold, pattern = model.split("Lily's very big dog saw a quokka.  “It was Zorb!”")
+    assert scaffold == ["Lily", "dog", ".", '"', "It", "Zorb", "!", '"']
+    assert pattern == '_name\'s _adv _adj _noun _verb a _. "It was _name!"'
+    for story in model.generate(pattern=pattern, n=8, seed=0):
+        assert re.sub(r"a _\w+", "a _", model.split(story.text)[1]) == pattern
+
+
+def test_choices_limit_each_blank(model):
+    choices = [{"CAT", "dog", "quokka"}, None, ["red", "box"]]
+    stories = model.generate(pattern="A _ _ a _adj.", choices=choices, n=32, seed=0)
+    first, second, third = map(set, list(zip(*(s.scaffold for s in stories), strict=True))[:3])
+    assert first == {"cat", "dog"} and len(second) > 4 and third == {"red"}
 
 
 def test_stories_end_by_themselves_in_few_passes(bundled):
@@ -112,18 +190,29 @@ def test_blanks_suit_their_places(bundled):
     assert sum(verb == "verb" and place == "noun" for _, verb, place in tags) >= 8
 
 
-def test_a_prompt_and_a_pattern_are_joined_by_a_space(model):
-    assert re.fullmatch(r"Lily saw a \w+", model.generate("Lily saw", pattern="a _")[0].text)
+@pytest.mark.parametrize(
+    ("prompt", "pattern", "expected"),
+    [
+        ("Lily saw", "a _", r"Lily saw a \w+"),
+        ("Lily saw", ", and _.", r"Lily saw, and \w+\."),
+        ('Lily said, "', "A _", r'Lily said, "A \w+'),
+        ('"Go!', '" said _', r'"Go!" said \w+'),
+        ("", "_noun-_noun", r"[A-Z]\w+-[a-z]+"),
+    ],
+)
+def test_a_pattern_follows_a_prompt_as_its_marks_want(model, prompt, pattern, expected):
+    assert re.fullmatch(expected, model.generate(prompt, pattern=pattern)[0].text)
 
 
 def test_generation_ends_even_if_the_model_never_would(model):
-    model.scaffolder.log_prior[sfdiff.SENTENCE_ENDS] = -1e4
+    model.scaffolder.log_prior[[*sfdiff.SENTENCE_ENDS, sfdiff.OPEN_QUOTE]] = -1e3
+    model.scaffolder.log_prior[sfdiff.PERIOD] = -900
     story = model.generate(seed=0, steps=2)[0]
-    assert len(story.scaffold) == sfdiff.MAX_SLOTS and story.text.endswith(".")
+    assert len(story.scaffold) == sfdiff.MAX_SLOTS - 2 and story.text.endswith(".")
 
 
 def test_the_seed_decides(model):
-    first, again, other = (model.generate(n=2, seed=seed) for seed in (1, 1, -(10**30)))
+    first, again, other = (model.generate(n=2, seed=seed) for seed in (1, np.int64(1), -(10**30)))
     assert [s.text for s in first] == [s.text for s in again] != [s.text for s in other]
     assert model.generate()[0].text != model.generate()[0].text
 
@@ -149,6 +238,19 @@ def test_passes_are_the_calls_of_both_networks(model):
         ({"keywords": ["dog"] * 11}, "10 keywords"),
         ({"keywords": "dog", "pattern": "_"}, "write the keywords into it"),
         ({"pattern": "He was _ing"}, "whole word"),
+        ({"scaffold": "dog " * 257}, "256 slots"),
+        ({"scaffold": "dog", "pattern": "_"}, "write the scaffold into it"),
+        ({"scaffold": "dog", "keywords": "cat"}, "write the keywords into it"),
+        ({"pattern": "_nouns"}, "whole word"),
+        ({"pattern": "_ _", "choices": [None]}, "each of 2 blanks"),
+        ({"pattern": "_verb", "choices": [["dog"]]}, "blank 1"),
+        ({"choices": [["dog"]]}, "there are none"),
+        ({"prompt": None}, "prompt must be text"),
+        ({"keywords": [1]}, "keywords must be text"),
+        ({"n": 2.0}, "n must be a whole number"),
+        ({"seed": "a"}, "seed must"),
+        ({"noise": -1}, "noise must"),
+        ({"buffer": 0}, "buffer must"),
         ({"n": 0}, "n must"),
         ({"n": 257}, "n must"),
         ({"steps": 0}, "steps must"),

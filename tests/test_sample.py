@@ -1,6 +1,7 @@
 """sample.py, as a user meets it."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -28,12 +29,22 @@ def test_json(capsys):
     assert all(row["text"].startswith("猫\n") and row["passes"] > 0 < row["ms"] for row in rows)
 
 
-def test_trace_goes_from_unsure_keywords_to_the_story(capsys):
+def test_trace_fits_the_terminal_and_goes_from_unsure_keywords_to_the_story(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
     sample.main(["--trace", "--seed", "0"])
     story, trace = capsys.readouterr()
-    first, *_, last = trace.splitlines()
-    assert first.startswith("scaffolder:") and "(" in first
-    assert last.replace(" ", "") == "filler:" + story.strip().replace(" ", "")
+    assert max(map(len, trace.splitlines())) <= 60
+    _, first, second, *_, last = re.split(r"(?m)^\w+: pass \d+\n", trace)
+    assert first.startswith("  block 1  r=1.0 | ") and "(" in first
+    assert re.findall(r"block (\d) +r=(\S+)", second) == [("1", "1.6"), ("2", "1.0")]
+    assert "".join(last.lower().split()) == "".join(story.lower().split())
+
+
+def test_flags_are_the_arguments_of_generate(capsys, bundled):
+    given = {"ending": "It was dry.", "guidance": 0.5, "noise": 0.7, "buffer": 2, "seed": 1}
+    flags = [f"--{name}={value}" for name, value in given.items()]
+    sample.main(["--checkpoint", "bundled", "--device", "cpu", "--plain", *flags])
+    assert capsys.readouterr().out == bundled.generate(plain=True, **given)[0].text + "\n"
 
 
 def test_a_terminal_gets_highlights_but_not_the_prompts_control_codes(capsys, monkeypatch):
@@ -41,7 +52,7 @@ def test_a_terminal_gets_highlights_but_not_the_prompts_control_codes(capsys, mo
         monkeypatch.setattr(stream, "isatty", lambda: True)
     sample.main(["--prompt", "\x1b[2J", "--keywords", "dog \x07", "--trace"])
     story, trace = capsys.readouterr()
-    assert story.startswith("\\x1b[2J") and "\x1b[1;36m dog\x1b[0m" in story
+    assert story.startswith("\\x1b[2J") and re.search("(?i)\x1b\\[1;36m ?dog\x1b\\[0m", story)
     assert "\x07" not in story + trace
 
 

@@ -1,5 +1,8 @@
 """The noise, the mask and the sampler do what their comments say."""
 
+import itertools
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,38 +11,89 @@ from torch.testing import assert_close
 
 import data
 import sfdiff
-from sfdiff import END, PAD, Request, Template
+from sfdiff import CLOSE_QUOTE, END, OPEN_QUOTE, PAD, Sampler
 
 
 def rng(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
-def nothing_given(slots):
-    return Template(*(torch.zeros(1, *shape).long() for shape in [(slots,), (slots, 4), (10,)]))
+def one_pass(model, scaffold, y, group_start, r=None, template=None, words=None):
+    """(context, forecast) as training computes them, with no cache."""
+    network, slots = model.scaffolder, torch.arange(y.shape[1])
+    r = torch.ones(y.shape[:2]) if r is None else r
+    template = template or toy.lay_out(model)[0]
+    hints = network.hints(template)[:, slots].repeat(1, 2, 1)
+    mask = sfdiff.scaffolder_mask(slots, slots, group_start, model.config)
+    pinned = template.pinned[:, slots]
+    return network(
+        scaffold, y, r, pinned, slots.repeat(2), hints, mask, words or network.candidates()
+    )
 
 
-def context(model, scaffold, y, group_start, template=None):
-    slots = torch.arange(y.shape[1])
-    template = template or nothing_given(len(slots))
-    r, words = torch.ones(y.shape[:2]), model.scaffolder.candidates()
-    return model.scaffolder(scaffold, y, r, slots, group_start, template, words)[0]
+@torch.no_grad()
+def denoise(model, *prompts, given=None, **how):
+    """A copy of the draft's guess and y after each pass."""
+    laid_out = toy.lay_out(model, *prompts, **given or {})
+    drafts = sfdiff.denoise(model.scaffolder, *laid_out, Sampler(**how), rng())
+    return [(draft.guess.clone(), draft.y.clone()) for draft in drafts][1:]
 
 
-def test_forward_process_has_the_stated_mean_and_variance():
-    u = F.normalize(torch.randn(32, generator=rng()), dim=0)
-    noise = sfdiff.draw_noise(5000, 4, toy.config(), rng())
-    y = sfdiff.add_noise(u, torch.full((5000, 4), 2.0), noise.epsilon).flatten(0, 1)
-    assert_close(y.mean(0), 4 * u, atol=0.06, rtol=0)
-    assert_close(y.var(0), torch.full((32,), 4.0), atol=0.2, rtol=0)
+def alpha_bar(r, width=32):
+    """The DDPM's ᾱ at signal level r: see docs/method.md."""
+    return r**2 / (width + r**2)
+
+
+def test_the_forward_process_is_a_ddpms():
+    u, epsilon = F.normalize(torch.randn(2, 3, 32), dim=2), torch.randn(2, 3, 32)
+    r = 5 * torch.rand(2, 3)
+    a = alpha_bar(r)[..., None]
+    x = a.sqrt() * 32**0.5 * u + (1 - a).sqrt() * epsilon
+    assert_close(sfdiff.add_noise(u, r, epsilon), r[..., None] * x / (1 - a).sqrt())
+
+
+def test_the_reverse_step_has_the_mean_and_variance_of_the_ddpm_posterior():
+    """Ho et al. (2020), Eq. 7, from step t at r = 1.5 to step t − 1 at r = 2.5."""
+    r, next_r = torch.tensor([1.5]), torch.tensor([2.5])
+    now, then = alpha_bar(r), alpha_bar(next_r)
+    beta = 1 - now / then
+    u, x = F.normalize(torch.randn(1, 32, generator=rng())), torch.randn(1, 32, generator=rng(1))
+    mean = (then.sqrt() * beta * 32**0.5 * u + (1 - beta).sqrt() * (1 - then) * x) / (1 - now)
+    variance = (1 - then) / (1 - now) * beta
+
+    epsilon = torch.randn(20000, 1, 32, generator=rng(2))
+    y = sfdiff.reverse_step(r * x / (1 - now).sqrt(), u, r, next_r, epsilon)
+    stepped = y * (1 - then).sqrt() / next_r
+    assert_close(stepped.mean(0), mean, atol=0.03, rtol=0)
+    assert_close(stepped.var(0), variance.expand(1, 32), atol=0, rtol=0.05)
+
+
+@pytest.mark.parametrize("loss", ["eps", "ce"])
+def test_the_loss_is_its_definition(loss):
+    """Eq. 1 is ‖ε − ε_θ‖², where ε_θ is the noise that the guess û implies."""
+    model = toy.random_model(loss=loss)
+    batch = toy.batch(model, toy.stories(1))
+    r, epsilon, group_start = noise = batch.noise._replace(r=batch.noise.r + 0.1)
+    words, scaffold = model.scaffolder.candidates(), batch.scaffold
+    y = sfdiff.add_noise(words.u[scaffold], r, epsilon)
+    context, _ = one_pass(model, scaffold, y, group_start, r, batch.template)
+    p = (context @ words.table.T + words.evidence(y)).softmax(-1)
+    epsilon_theta = (y - r[..., None] ** 2 * (p @ words.u)) / r[..., None]
+    errors = {
+        "eps": (epsilon - epsilon_theta).square().sum(-1),
+        "ce": -p.gather(2, scaffold[..., None])[..., 0].log(),
+    }[loss][(batch.template.pinned == PAD) & (scaffold != PAD)]
+    ours, _ = model.scaffolder.losses(scaffold, batch.template, noise)
+    assert len(errors) > 3 and ours.item() == pytest.approx(errors.mean().item(), rel=1e-3)
 
 
 def test_evidence_is_bayes_rule(model):
+    prior = model.scaffolder.log_prior.normal_(generator=rng())
     u, r = model.scaffolder.candidates().u, torch.full((1, 4), 1.5)
     y = sfdiff.add_noise(u[None, 20:24], r, torch.randn(1, 4, 32, generator=rng()))
     evidence = model.scaffolder.candidates().evidence(y)
     likelihood = torch.distributions.Normal(1.5**2 * u, 1.5).log_prob(y[0, :, None]).sum(-1)
-    assert_close(evidence[0].softmax(-1), likelihood.softmax(-1), atol=1e-4, rtol=0)
+    assert_close(evidence[0].softmax(-1), (prior + likelihood).softmax(-1), atol=1e-4, rtol=0)
 
 
 def test_training_shows_clean_and_noisy_predecessors():
@@ -53,108 +107,158 @@ def test_no_noisy_slot_sees_its_answer_or_a_later_block(model):
     scaffold = torch.randint(12, 30, (1, 12), generator=rng())
     y = torch.randn(1, 12, 32, generator=rng())
     group_start = torch.tensor([[0] * 4 + [4] * 8])
-    before = context(model, scaffold, y, group_start)
-    for slot in range(12):
+    before = one_pass(model, scaffold, y, group_start)[0]
+    for slot in range(1, 12):
         this = torch.arange(12) == slot
-        changed = (context(model, scaffold + this, y, group_start) != before).any(-1)[0]
+        changed = (one_pass(model, scaffold + this, y, group_start)[0] != before).any(-1)[0]
         assert changed.tolist() == (slot < group_start[0]).tolist()
-        changed = (context(model, scaffold, y + this[:, None], group_start) != before).any(-1)[0]
+        changed = (one_pass(model, scaffold, y + this[:, None], group_start)[0] != before).any(-1)
         may_see = (group_start[0] <= slot) & (torch.arange(12) // 4 >= slot // 4)
-        assert changed.tolist() == may_see.tolist()
+        assert changed[0].tolist() == may_see.tolist()
 
 
 def test_the_clean_copy_is_causal_and_blind_to_noise(model):
-    scaffold, r, slots = torch.arange(12, 20)[None], torch.ones(1, 8), torch.arange(8)
-    rest = r, slots, 0 * r, nothing_given(8), model.scaffolder.candidates()
+    scaffold = torch.arange(12, 20)[None]
     first, second = (
-        model.scaffolder(words, torch.randn(1, 8, 32), *rest)[1]
-        for words in (scaffold, scaffold + (slots == 5))
+        one_pass(model, words, torch.randn(1, 8, 32), 0 * scaffold)[1]
+        for words in (scaffold, scaffold + (torch.arange(8) == 5))
     )
     assert (first != second).any(-1)[0].tolist() == [False] * 5 + [True] * 3
 
 
 @pytest.mark.parametrize(
-    "pair",
+    ("name", "first", "second"),
     [
-        [("Lily found", [], ""), ("Tom found", [], "")],
-        [("Lily found", [], ""), ("Lily lost", [], "")],
-        [("", [], "The _ was"), ("", [], "A _ was")],
-        [("", ["dog"], ""), ("", ["cat"], "")],
+        ("prompt", "Lily found", "Tom found"),
+        ("prompt", "Lily found", "Lily lost"),
+        ("pattern", "The _ was", "A _ was"),
+        ("pattern", "_ _ _ in _", "_ _ _ was _"),  # just past the first block
+        ("keywords", "dog", "cat"),
+        ("ending", "A dog.", "A cat."),
     ],
 )
-def test_the_first_pass_reads_prompt_pattern_and_keywords(model, pair):
-    requests = [Request(model, *given) for given in pair]
-    first, second = (next(model.scaffolder.denoise(r, 1, 4, 2, rng()))[1] for r in requests)
-    assert not torch.allclose(first, second)
+def test_the_first_pass_reads_what_was_given(model, name, first, second):
+    asks = [((text,), {}) if name == "prompt" else ((), {name: text}) for text in (first, second)]
+    ys = [denoise(model, *prompt, given=given, steps=1)[0][1][0, 3] for prompt, given in asks]
+    assert not torch.allclose(*ys)
 
 
-@pytest.mark.parametrize("lag", [0, 1, 3, 4])
-def test_cached_equals_uncached_and_passes_follow_the_lag(model, lag):
-    request = Request(model, "Lily found a dog. Tom saw the", [], "_ " * 15)  # 1 + 5 blocks
-    cached, uncached = (
-        [
-            (words.clone(), confidence.clone())
-            for words, confidence in model.scaffolder.denoise(
-                request, 1, 4, lag, rng(), use_cache=use_cache
-            )
-        ]
-        for use_cache in (True, False)
-    )
-    assert_close(cached, uncached, atol=1e-4, rtol=0)
-    assert len(cached) == 4 + lag * (5 - 1)
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(
+    ("lag", "buffer", "passes"),
+    [(0, 9, 4), (1, 9, 8), (3, 9, 16), (4, 9, 20), (1, 2, 12), (0, 2, 12)],
+)
+def test_every_cached_pass_equals_the_pass_of_training(
+    model, monkeypatch, lag, buffer, passes, fixed
+):
+    shapes, call = [], sfdiff.BlockBuffer.__call__
+    given = {"pattern": "_ " * 15}
+    prompt = "Lily found a dog. Tom saw the"  # with the pattern, one given block and five more
+
+    def run(network, _, *arguments):
+        shapes.append([argument.shape for argument in arguments[:7]])
+        return network(*arguments)
+
+    def checked(self, draft, active):
+        context, forecast = call(self, draft, active)
+        slots, stop = torch.arange(active.stop), active.stop
+        group_start = torch.where(slots < active.start, 0, active.start)[None]
+        template = toy.lay_out(model, prompt, **given)[0]
+        whole = one_pass(
+            model,
+            draft.guess[:, :stop],
+            draft.y[:, :stop],
+            group_start,
+            draft.r[None, :stop],
+            template,
+            self.words,
+        )
+        assert_close((context, forecast), (whole[0][:, active], whole[1]), atol=1e-4, rtol=0)
+        return context, forecast
+
+    monkeypatch.setattr(sfdiff, "run", run)
+    monkeypatch.setattr(sfdiff.BlockBuffer, "__call__", checked)
+    drafts = denoise(model, prompt, given=given, steps=4, lag=lag, buffer=buffer, compile=fixed)
+    assert len(drafts) == len(shapes) == passes
+    assert max(shape[1][1] for shape in shapes) <= 4 * buffer
+    if fixed and lag:
+        assert all(shape == shapes[0] for shape in shapes)
 
 
 def test_finished_slots_are_read_from_the_cache(model):
     rows = []
     model.scaffolder.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1]))
-    request = Request(model, "", [], "_ " * 12)
-    list(model.scaffolder.denoise(request, 1, 2, 2, rng()))
-    # Both copies of the active block, the slot before it, and once more the block just finished.
-    assert rows == [8, 8, 12, 9, 13, 9, 13, 9]
+    denoise(model, given={"pattern": "_ " * 12}, steps=2, lag=2)
+    # Both copies of the running block, and once more the block that has just finished.
+    assert rows == [8, 8, 12, 8, 12, 8, 12, 8]
+
+
+def steer_ends(model, end_at):
+    """Put END in the slots that `end_at(pass)` names, one for each story. Records the passes."""
+    calls, table = [], model.scaffolder.word_table.weight
+
+    def steer(_, arguments, output):
+        r, slots = arguments[2], arguments[4][-arguments[2].shape[1] :]
+        blocks = dict(zip((slots[::4] // 4).tolist(), r[0, ::4].tolist(), strict=True))
+        calls.append((len(r), blocks))
+        is_end = slots == torch.tensor(end_at(len(calls)))[-len(r) :, None]
+        return 1000 * table[torch.where(is_end, END, model.vocabulary.ids["dog"])], 0 * output[1]
+
+    model.scaffolder.register_forward_hook(steer)
+    return calls
 
 
 def test_blocks_behind_an_end_wait_and_go_on_if_it_is_withdrawn(model):
-    calls = []
-
-    def steer(_, arguments, output):
-        """In passes 3 and 4 slot 9 is END, and from then on slot 17 is."""
-        y, r, slots, words = arguments[1], arguments[2], arguments[3], arguments[6]
-        calls.append(dict(zip((slots[::4] // 4).tolist(), r[0, ::4].tolist(), strict=True)))
-        is_end = slots == (9 if len(calls) < 5 else 17)
-        chosen = torch.where(is_end, request.allowed.tolist().index(END), -1)
-        return 1000 * words.table[chosen].expand(len(y), -1, -1), 0 * output[1]
-
-    request = Request(model, "", [], "")
-    model.scaffolder.register_forward_hook(steer)
-    *_, (scaffold, _) = model.scaffolder.denoise(request, 1, 3, 1, rng())
-    assert scaffold[0].tolist().index(END) == 17
-    assert [list(call) for call in calls[2:]] == [
+    calls = steer_ends(model, lambda number: [9 if number < 5 else 17])
+    guess, _ = denoise(model, steps=3)[-1]
+    assert guess[0].tolist().index(END) == 17
+    assert [list(blocks) for _, blocks in calls[2:]] == [
         [0, 1, 2], [1, 2], [2], [3], [3, 4], [3, 4], [4],
     ]  # fmt: skip
     for block in range(5):
-        assert [call[block] for call in calls if block in call] == [0, 1, 3]
+        assert [blocks[block] for _, blocks in calls if block in blocks] == [0, 1, 3]
 
 
-def test_guidance_comes_from_the_slot_before(model):
-    def forecast_the_same_word(_, arguments, output):
-        rows = model.scaffolder.word_table(arguments[0][:, -output[1].shape[1] :])
-        return 0 * output[0], 1000 * rows
-
-    model.scaffolder.register_forward_hook(forecast_the_same_word)
-    request = Request(model, "Lily found a dog. Tom saw the cat", [], "_ " * 5)
-    *_, (scaffold, _) = model.scaffolder.denoise(request, 1, 8, 8, rng())
-    assert request.spell_scaffold(scaffold[0].tolist())[5:11] == ["cat"] * 6
+def test_a_finished_story_leaves_the_batch(model):
+    calls = steer_ends(model, lambda _: [9, 21])
+    guess, _ = denoise(model, "", "", steps=2)[-1]
+    assert [row.index(END) for row in guess.tolist()] == [9, 21]
+    assert [stories for stories, _ in calls] == [2, 2, 2, 2, 1, 1, 1]
 
 
-def test_a_slot_avoids_the_word_before_it(model, monkeypatch):
-    def repeats(penalty):
-        monkeypatch.setattr(sfdiff, "PENALTY", penalty)
-        *_, (scaffold, _) = model.scaffolder.denoise(Request(model, "Tom", [], ""), 64, 8, 1, rng())
-        return (scaffold[:, 2] == scaffold[:, 1]).sum()
+def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
+    forecast, guess = torch.randn(1, 8, 5, generator=rng()), torch.full((1, 8), 20)
+    r = torch.tensor([0.0, 1, 2, 5])
+    advice = sfdiff.advice(forecast, guess, slice(4, 8), r)
+    assert_close(advice, r[:, None] / 5 * (forecast - forecast.mean(1))[:, 3:7])
+    assert_close(sfdiff.advice(forecast + torch.arange(5.0), guess, slice(4, 8), r), advice)
 
-    model.scaffolder.register_forward_hook(lambda _, __, out: (0 * out[0], 0 * out[1]))
-    model.scaffolder.log_prior.fill_(0)[model.vocabulary.ids["Tom"]] = 4
-    assert repeats(0) > 16 and repeats(100) == 0
+
+@pytest.mark.parametrize("aid", ["advice", "fading", "end_penalty"])
+def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeypatch, aid):
+    def plans():
+        return [model.plan(n=4, seed=0, steps=3, plain=plain) for plain in (False, True)]
+
+    before, original = plans(), getattr(sfdiff, aid)
+    monkeypatch.setattr(sfdiff, aid, lambda *arguments: -9 * original(*arguments))
+    after = plans()
+    assert before[0] != after[0] and before[1] == after[1]
+
+
+def test_the_likeliest_sequence_with_paired_quotes_is_chosen():
+    def is_paired(words):
+        marks = [word for word in words if word != 20]
+        return marks == [OPEN_QUOTE, CLOSE_QUOTE] * (len(marks) // 2)
+
+    chance = random.Random(0)
+    for _ in range(30):
+        slots = [
+            [(word, -chance.random()) for word in (OPEN_QUOTE, CLOSE_QUOTE, 20)] for _ in range(5)
+        ]
+        paths = [p for p in itertools.product(*slots) if is_paired([word for word, _ in p])]
+        best = max(paths, key=lambda path: sum(score for _, score in path))
+        assert sfdiff.pair_quotes(slots) == [word for word, _ in best]
+    assert sfdiff.pair_quotes([[(OPEN_QUOTE, 0)], [(20, 0)]]) == [OPEN_QUOTE, 20, CLOSE_QUOTE]
 
 
 def test_no_loss_past_the_last_block(model):

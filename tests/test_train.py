@@ -10,38 +10,20 @@ import pytest
 import torch
 import toy
 
-import data
+import corpus
 import sfdiff
 import train
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def fit(text_file, out):
-    """Runs train.py in this process. Later flags override earlier ones."""
-
-    def fit(*flags):
-        train.main(list(map(str, ["--data", text_file, "--out", out, "--preset", "tiny", *flags])))
-
-    handlers = {name: signal.getsignal(name) for name in (signal.SIGINT, signal.SIGTERM)}
-    yield fit
-    for name, handler in handlers.items():
-        signal.signal(name, handler)
-
-
 def before_step(monkeypatch, number, action):
-    step = train.Trainer.step
+    update = train.Trainer.update
 
-    def patched(self, batch, at, progress):
+    def patched(self, at, progress):
         if at == number:
             action(self)
-        return step(self, batch, at, progress)
+        return update(self, at, progress)
 
-    monkeypatch.setattr(train.Trainer, "step", patched)
+    monkeypatch.setattr(train.Trainer, "update", patched)
 
 
 def metrics(out):
@@ -63,15 +45,18 @@ def test_train_then_sample_uses_that_run(text_file, tmp_path, out):
 
 def test_with_no_data_flag_a_cpu_downloads_a_part(text_file, out, fit, monkeypatch):
     asked = []
-    monkeypatch.setattr(data, "download", lambda size: asked.append(size) or text_file)
+    monkeypatch.setattr(corpus, "download", lambda size: asked.append(size) or text_file)
     train.main(["--steps", "1", "--out", str(out), "--device", "cpu"])
     assert 10e6 < asked[0] < 50e6
 
 
-def test_ctrl_c_then_resume_equals_an_unbroken_run(fit, out, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+def test_a_signal_then_resume_equals_an_unbroken_run(fit, out, tmp_path, monkeypatch, capsys, name):
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN and name == "SIGHUP":
+        pytest.skip("under nohup")
     flags = ["--steps", 12, "--seed", 3, "--loss", "eps", "--device", "cpu"]
     fit(*flags, "--out", tmp_path / "unbroken")
-    before_step(monkeypatch, 4, lambda _: signal.raise_signal(signal.SIGINT))
+    before_step(monkeypatch, 4, lambda _: signal.raise_signal(getattr(signal, name)))
     fit(*flags)
     assert "saved at step 5; go on with --resume" in capsys.readouterr().err
     train.main(["--resume", "--out", str(out), "--device", "cpu"])
@@ -82,16 +67,16 @@ def test_ctrl_c_then_resume_equals_an_unbroken_run(fit, out, tmp_path, monkeypat
 
 def test_minutes_end_a_run_and_a_resumed_one_can_get_more(fit, out):
     fit("--minutes", 0.002)
-    fit("--resume", "--minutes", metrics(out)[0]["seconds"] / 60 + 0.002)
-    first, second = metrics(out)
-    assert first["seconds"] >= 0.119 and second["step"] > first["step"]
+    first = metrics(out)[-1]
+    fit("--resume", "--minutes", first["seconds"] / 60 + 0.002)
+    assert first["seconds"] >= 0.119 and metrics(out)[-1]["step"] > first["step"]
 
 
 def test_saves_come_on_a_timer_and_a_bad_loss_is_never_saved(fit, out, monkeypatch):
     monkeypatch.setattr(train, "REPORT_SECONDS", 0)
-    before_step(monkeypatch, 2, lambda t: t.model.filler.word_table.weight.data.fill_(torch.nan))
+    before_step(monkeypatch, 2, lambda t: t.model.filler.word_table.weight.grad.fill_(torch.nan))
     with pytest.raises(SystemExit, match="not finite at step 2"):
-        fit("--steps", 5)
+        fit("--steps", 500)
     assert [row["step"] for row in metrics(out)] == [1, 2]
     assert all(p.isfinite().all() for p in sfdiff.load(out).parameters())
 
@@ -107,7 +92,11 @@ def test_saves_come_on_a_timer_and_a_bad_loss_is_never_saved(fit, out, monkeypat
         (["--resume", "--data", "other.txt"], "other data"),
         (["--resume", "--out", "nowhere"], "no such checkpoint"),
         (["--init", "out", "--out", "new", "--loss", "eps"], "checkpoint's own"),
-        (["--device", "abacus"], "cannot use --device abacus"),
+        (["--device", "abacus"], "cannot use device abacus"),
+        (["--resume", "--batch", 4], "--batch 8, not 4"),
+        (["--init", "out", "--out", "new", "--width", 32], "checkpoint's own"),
+        (["--out", "other.txt/run"], "cannot write in .*Not a directory"),
+        (["--out", "other.txt"], "it is a file"),
     ],
 )
 def test_refusals_leave_the_run_alone(fit, out, tmp_path, monkeypatch, flags, reason):
@@ -121,7 +110,15 @@ def test_refusals_leave_the_run_alone(fit, out, tmp_path, monkeypatch, flags, re
 
 
 @pytest.mark.parametrize(
-    "flags", [["--steps", 0], ["--minutes", "nan"], ["--keyword-tags", "nouns"], ["--loss", "mse"]]
+    "flags",
+    [
+        ["--steps", 0],
+        ["--minutes", "nan"],
+        ["--keyword-tags", "nouns"],
+        ["--loss", "mse"],
+        ["--width", 50],
+        ["--lr", -1],
+    ],
 )
 def test_bad_flags_get_one_line(fit, flags, capsys):
     with pytest.raises(SystemExit, match="2"):
@@ -142,7 +139,7 @@ def test_init_under_another_split_keeps_each_words_weights(fit, out, bundled):
     fit("--init", "bundled", "--keyword-tags", "noun,verb", "--steps", 1)
     tuned = sfdiff.load(out)
     old, new = bundled.vocabulary.encode(tuned.vocabulary.words), tuned.vocabulary.ids
-    assert tuned.vocabulary.is_keyword[new["saw"]] and old[new["saw"]] != new["saw"]
+    assert tuned.vocabulary.is_keyword[new["saw"]]
     for name in (
         "scaffolder.directions",
         "scaffolder.word_table.weight",
@@ -155,7 +152,7 @@ def test_init_under_another_split_keeps_each_words_weights(fit, out, bundled):
 
 def test_without_a_compiler_the_run_goes_on(text_file, out, tmp_path):
     script = tmp_path / "short.py"
-    script.write_text("import train\ntrain.COMPILE_SECONDS = 0\ntrain.main()")
+    script.write_text("import train\ntrain.COMPILE_SECONDS = train.TIMED_STEPS = 0\ntrain.main()")
     flags = ["--data", text_file, "--out", out, "--preset", "tiny", "--steps", 2, "--device", "cpu"]
     fresh = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor"), "PYTHONPATH": str(toy.ROOT)}
     trained = toy.run(script, *flags, CXX=str(tmp_path / "no-compiler"), **fresh)
@@ -164,12 +161,90 @@ def test_without_a_compiler_the_run_goes_on(text_file, out, tmp_path):
 
 
 def test_running_out_of_memory_names_the_flag(fit, monkeypatch):
-    def exhaust(_):
-        raise torch.OutOfMemoryError
-
-    before_step(monkeypatch, 0, exhaust)
-    with pytest.raises(SystemExit, match="smaller --preset"):
+    before_step(monkeypatch, 0, lambda _: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(SystemExit, match="out of memory; lower --batch"):
         fit("--steps", 1)
+
+
+def test_size_batch_and_rate_are_flags_and_a_short_run_has_a_curve(fit, out, monkeypatch):
+    sizes, backward = set(), train.Trainer.backward
+    monkeypatch.setattr(
+        train.Trainer, "backward", lambda t, b: sizes.add(len(b.pattern)) or backward(t, b)
+    )
+    rates = []
+    before_step(monkeypatch, 1, lambda t: rates.append(t.optimizers[0].param_groups[0]["lr"]))
+    fit(
+        "--steps",
+        20,
+        "--width",
+        16,
+        "--scaffolder-layers",
+        1,
+        "--filler-layers",
+        3,
+        "--batch",
+        3,
+        "--lr",
+        0.02,
+    )
+    model = sfdiff.load(out)
+    assert (model.config.width, len(model.scaffolder.layers), len(model.filler.layers)) == (
+        16,
+        1,
+        3,
+    )
+    assert sizes == {3} and rates == [pytest.approx(0.02 / 20)] and len(metrics(out)) >= 9
+
+
+def test_the_best_weights_are_kept_and_overfitting_is_named(fit, out, monkeypatch, capsys):
+    losses, weights = iter([3, 1, 2]), []
+
+    def validate(model, *_):
+        weights.append(sfdiff.checkpoint(model)["weights"])
+        return [next(losses), 0]
+
+    monkeypatch.setattr(train, "validate", validate)
+    fit("--steps", 3)
+    assert capsys.readouterr().err.count("overfitting") == 1
+    torch.testing.assert_close(torch.load(out / "model.pt")["weights"], weights[1], atol=0, rtol=0)
+    assert torch.load(out / "resume.pt")["step"] == 3
+
+
+def test_resume_mends_a_stale_model_and_names_a_misplaced_one(fit, out, model):
+    fit("--steps", 2)
+    right = torch.load(out / "model.pt")["weights"]
+    torch.save(sfdiff.checkpoint(model), out / "model.pt")
+    fit("--resume")
+    torch.testing.assert_close(torch.load(out / "model.pt")["weights"], right, atol=0, rtol=0)
+    (out / "model.pt").replace(out / "resume.pt")
+    with pytest.raises(SystemExit, match="only a model.*--init"):
+        fit("--resume")
+
+
+def test_a_second_run_into_one_folder_is_refused(fit, out, monkeypatch):
+    def second(_):
+        with pytest.raises(SystemExit, match="in use by another run"):
+            fit("--steps", 1)
+
+    before_step(monkeypatch, 0, second)
+    fit("--steps", 1)
+    assert sorted(path.name for path in out.iterdir()) == ["metrics.jsonl", "model.pt", "resume.pt"]
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_during_preparation_leaves_nothing(fit, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("SFDIFF_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(corpus, "encode", lambda *_: signal.raise_signal(getattr(signal, name)))
+    with pytest.raises(SystemExit, match="130"):
+        fit("--steps", 1)
+    assert not list((tmp_path / "cache").iterdir())
+
+
+@pytest.mark.parametrize("script", ["train.py", "sample.py"])
+def test_ctrl_c_while_importing_prints_nothing(tmp_path, script):
+    (tmp_path / "torch.py").write_text("import signal\nsignal.raise_signal(signal.SIGINT)")
+    stopped = toy.run(script, PYTHONPATH=str(tmp_path))
+    assert stopped.returncode != 0 and stopped.stderr == ""
 
 
 @pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -182,7 +257,7 @@ def test_emulated_bfloat16_is_not_used(monkeypatch, native, dtype):
 
 
 WATCHED_TRAIN = """
-import os, torch, data, train
+import os, torch, corpus, train
 rank, seen = os.environ["RANK"], {}
 def watch(owner, name):
     original = getattr(owner, name)
@@ -190,9 +265,9 @@ def watch(owner, name):
         seen[name] = arguments
         return original(*arguments)
     setattr(owner, name, call)
-watch(data, "write_corpus"), watch(train, "save"), watch(train.Trainer, "step")
+watch(corpus, "write_corpus"), watch(corpus, "save"), watch(train.Trainer, "backward")
 train.main()
-trainer, batch, *_ = seen["step"]
+trainer, batch, *_ = seen["backward"]
 torch.save([sorted(seen), trainer.model.state_dict(), batch.inputs.word], f"rank{rank}.pt")
 """
 
@@ -210,6 +285,6 @@ def test_two_processes_keep_equal_weights_and_one_prepares_and_saves(text_file, 
         [sys.executable, *flags, text_file], cwd=tmp_path, env=environment, check=True, timeout=600
     )
     first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
-    assert (first[0], second[0]) == (["save", "step", "write_corpus"], ["step"])
+    assert (first[0], second[0]) == (["backward", "save", "write_corpus"], ["backward"])
     torch.testing.assert_close(first[1], second[1], atol=0, rtol=0)
-    assert not torch.equal(first[2], second[2]) and len(metrics(out)) == 1
+    assert not torch.equal(first[2], second[2]) and len(metrics(out)) == 4

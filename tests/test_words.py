@@ -2,15 +2,18 @@
 
 import random
 
+import numpy as np
 import pytest
 import toy
 
+import data
 import sfdiff
-from sfdiff import UNK, Vocabulary, merge, normalise, spell, split, tokenize
+from sfdiff import UNK, Vocabulary, normalise, spell, tokenize
 
 PIECES = [
     *"aZé9_ \n\t.,!?;:()\"'“”‘’-<>=😀猫\\",
     *["  ", "'s", "dog", "Lily", "The", "don't", "3.5", "...", "<end>", "<blank>", "ice-cream"],
+    *["Mr.", "1,000"],
 ]
 
 
@@ -26,9 +29,9 @@ def test_scaffold_and_pattern_give_back_the_normalised_text(keyword_tags):
         tags = {word: toy.TAGS.get(word, "filler") for word in words if word not in sfdiff.RESERVED}
         vocabulary = Vocabulary(tags, keyword_tags)
         ids = vocabulary.encode(words)
-        parts = split(ids, [vocabulary.is_keyword[i] for i in ids])
-        scaffold, pattern = ([vocabulary.words[i] for i in part] for part in parts)
-        assert "".join(spell(merge(scaffold, pattern))) == normalise(text)
+        scaffold, pattern = data.split(np.array(ids), np.array(vocabulary.is_keyword)[ids])
+        merged = [scaffold.pop(0) if i == sfdiff.BLANK else i for i in pattern]
+        assert "".join(spell([vocabulary.words[i] for i in merged])) == normalise(text)
 
 
 def test_both_spellings_of_an_accent_are_one_word():
@@ -56,3 +59,42 @@ def test_letter_case_and_stand_ins():
     assert vocabulary.closest("zebra") == UNK
     found = vocabulary.stand_ins(tokenize("Dog saw Lily, Zorb and a cat named Cake."))
     assert found == {"Zorb": vocabulary.ids["Tom"], "Cake": vocabulary.ids["Mia"]}
+
+
+def test_titles_and_numbers_end_no_sentence():
+    words = tokenize("Mr. Ben paid Dr. Lee 3.50... at 10:30.")
+    assert words[1:] == ["Mr.", "Ben", "paid", "Dr.", "Lee", "3.50", "...", "at", "10:30", "."]
+
+
+@pytest.mark.parametrize("text", ['a "b" c', 'a,"b". c', '("b")', 'a " b " c', '"b," a'])
+def test_quote_marks_face_their_text(text):
+    assert [word for word in tokenize(text) if word in "“”"] == ["“", "”"]
+
+
+def test_a_stray_space_mark_never_merges_two_words():
+    assert (
+        "".join(spell(["The", "<space>", "dog", "<space>", "-", "<space>", "cat"])) == "The dog-cat"
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "word", "expected"),
+    [
+        ("", "dog", "Dog"),
+        ("Tom ran.", "the", "The"),
+        ('Tom said, "', "the", "The"),
+        ('"Go."', "dog", "Dog"),
+        ("Tom and", "It", "it"),
+        ("Tom,", "The", "the"),
+        ('"Go,"', "It", "it"),
+        ("Tom saw", "Lily", "Lily"),
+        ("Tom saw", "Zorb", "Zorb"),
+        ("Tom and", "I", "I"),
+        ("Tom saw Mr.", "dog", "dog"),
+        ('"Go!"', "said", "said"),
+        ('"Go!"', "The", "The"),
+    ],
+)
+def test_a_capital_follows_from_the_place(before, word, expected):
+    vocabulary = Vocabulary(toy.TAGS | {"I": "pronoun"}, ["noun"])
+    assert vocabulary.recase(word, tokenize(before)) == expected

@@ -69,6 +69,13 @@ def batch(model, texts, seed=0):
     )
 
 
+def lay_out(model, *prompts, **given):
+    """The template and limits of one story for each prompt."""
+    chance = random.Random(0)
+    requests = [sfdiff.Request(model.vocabulary, chance, p, **given) for p in prompts or [""]]
+    return sfdiff.lay_out(requests, model.config.block, torch.device("cpu"))
+
+
 def run(script, *flags, cwd=None, **environment):
     return subprocess.run(
         [sys.executable, ROOT / script, *map(str, flags)],
