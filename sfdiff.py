@@ -22,15 +22,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import numbers
 import os
 import random
 import re
 import time
 import unicodedata
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,15 +51,21 @@ class SFDiff(nn.Module):
         self.scaffolder = Scaffolder(config, len(self.vocabulary.words))
         self.filler = Filler(config, self.vocabulary.is_keyword)
 
-    def generate(self, prompt: str = "", *, watch: Any = None, **options: Any) -> list[Story]:
-        """Tell stories. `options` are the fields of `Sampler` and the arguments of `Request`."""
-        batches = read_options(self.vocabulary, prompt, options)
-        return [story for batch in batches for story in self.tell(*batch, watch)]
+    def generate(self, prompt: str = "", *, watch: Watch = None, **options: Any) -> list[Story]:
+        """Tell `n` stories. A request that cannot be met raises ValueError.
+
+        The options are `n`, what to say (see `Request`) and how to sample it (see `Sampler`).
+        After each pass, `watch` gets the stage's name and the first story's slots or sentences.
+        """
+        stories: list[Story] = []
+        for requests, sampler in read_options(self.vocabulary, prompt, options):
+            stories += self.tell(requests, sampler, None if stories else watch)
+        return stories
 
     @torch.inference_mode()
-    def tell(self, requests: list[Request], sampler: Sampler, watch: Any = None) -> list[Story]:
+    def tell(self, requests: list[Request], sampler: Sampler, watch: Watch = None) -> list[Story]:
         progress = Progress(requests[0], watch)
-        rng = torch.Generator(self.scaffolder.log_prior.device).manual_seed(sampler.seed or 0)
+        rng = torch.Generator(self.scaffolder.log_prior.device).manual_seed(sampler.seed)
 
         # Plan: diffusion turns noise into keywords, around those that the user gave.
         template, limits = lay_out(requests, self.config.block, rng.device)
@@ -112,8 +118,8 @@ class Sampler:
     plain: bool = False  # no fading and no penalty. Guidance is then 0 and noise 1, unless given
     temperature: float = 0.6  # the filler's
     compile: bool = False  # give passes fixed shapes, and compile them
-    fill: bool = True
-    seed: int | None = None
+    fill: bool = True  # `plan` stops before the filler
+    seed: int = 0
 
 
 # ------------------------------------------------------------------------------------------------
@@ -357,12 +363,13 @@ def denoise(
         active = slice(blocks.start * block, blocks.stop * block)
         step = torch.tensor([taken[i] for i in blocks for _ in range(block)], device=rng.device)
         y, r, next_r = draft.y[live, active], levels[step], levels[step + 1]  # (B, N, E), (N,)
-        context, forecast = network(draft, active)
-        context = context + sampler.guidance * advice(forecast, draft.guess[live], active, r)
+        (context, forecast), guess = network(draft, active), draft.guess[live]
+        context = context + sampler.guidance * advice(forecast, guess, active, r)
         context = context @ words.table.T + limits.bans[limits.kind[live, active]]  # (B, N, V)
         epsilon = sampler.noise * torch.randn(y.shape, generator=rng, device=rng.device)
         if not sampler.plain:
-            context, epsilon = context - end_penalty(limits.words), fading(r) * epsilon
+            context -= end_penalty(limits.words) + repeat_penalty(guess, active, limits.words)
+            epsilon = fading(r) * epsilon
 
         u_hat = (context + words.evidence(y)).softmax(-1) @ words.u  # (B, N, E)
         y = reverse_step(y, u_hat, r, next_r, epsilon)
@@ -380,7 +387,7 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-END_PENALTY = 2.0
+END_PENALTY, REPEAT_PENALTY, RECENT = 1.0, 0.2, 32
 
 
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
@@ -404,6 +411,17 @@ def fading(r: Tensor) -> Tensor:
 def end_penalty(words: Tensor) -> Tensor:
     """A story stops at the first END of any slot, so stray ones can only shorten it."""
     return END_PENALTY * (words == END)
+
+
+def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
+    """(B, N, V). Each use of a word makes it likelier, and with little noise that runs away."""
+    recent = F.pad(guess, (RECENT, 0)).unfold(1, RECENT, 1)[:, active]  # (B, N, RECENT)
+    column = torch.searchsorted(words, recent.contiguous()).clamp(max=len(words) - 1)
+    is_mark = torch.isin(recent, recent.new_tensor([*SENTENCE_ENDS, OPEN_QUOTE]))
+    uses = ((words[column] == recent) & ~is_mark).float()
+    return uses.new_zeros(*uses.shape[:2], len(words)).scatter_add_(
+        2, column, REPEAT_PENALTY * uses
+    )
 
 
 def pair_quotes(slots: Sequence[Sequence[tuple[int, float]]]) -> list[int]:
@@ -687,7 +705,7 @@ class Cache:
         shape = stories, heads, 0, network.config.width // heads
         self.tensors = [weight.new_zeros(shape) for _ in range(2 * len(network.layers))]
 
-    def reserve(self, start: int, count: int, multiple: int = 128) -> int:
+    def reserve(self, start: int, count: int, multiple: int = 64) -> int:
         """Send the next pass's keys and values to `count` places from `start` on. The capacity."""
         self.places = torch.arange(start, start + count, device=self.tensors[0].device)
         if (missing := start + count - self.tensors[0].shape[2]) > 0:
@@ -741,14 +759,11 @@ class Draft:
 def commit(draft: Draft) -> list[list[int]]:
     """Each story's keywords up to its first END, as whole sentences with paired quote marks."""
     scaffolds = []
-    for options, scores in zip(draft.options.tolist(), draft.scores.tolist(), strict=True):
-        slots = itertools.takewhile(lambda s: s[0][0] != END, zip(options, scores, strict=True))
-        scaffold = pair_quotes(
-            [
-                [(w, p) for w, p in zip(*slot, strict=True) if w not in (PAD, END) and p > -1e4]
-                for slot in slots
-            ]
-        )
+    scores = draft.scores.masked_fill((draft.options == PAD) | (draft.options == END), -math.inf)
+    for options, logp in zip(draft.options.tolist(), scores.tolist(), strict=True):
+        length = [*(best for best, *_ in options), END].index(END)
+        slots = [zip(*slot, strict=True) for slot in zip(options[:length], logp, strict=False)]
+        scaffold = pair_quotes([[(w, p) for w, p in slot if p > -math.inf] for slot in slots])
         scaffolds.append(scaffold + [PERIOD] * (scaffold[-1] not in SENTENCE_ENDS) + [END])
     return scaffolds
 
@@ -756,7 +771,7 @@ def commit(draft: Draft) -> list[list[int]]:
 class BlockBuffer:
     """Runs the scaffolder on the running blocks, and reads the finished ones from a cache.
 
-    To be compiled, it has room for a fixed number of blocks, so that every pass has one shape.
+    To be compiled, it has `room` for a fixed number of slots, so that every pass has one shape.
     The idle ones come last, where the mask hides them from the others.
     """
 
@@ -765,36 +780,31 @@ class BlockBuffer:
         self.forecast = torch.zeros_like(self.hints)  # (B, K, D)
         self.live = torch.arange(len(self.hints), device=self.hints.device)
         self.cache, self.cached = Cache(network, len(self.live)), 0
-        blocks = math.ceil(how.steps / how.lag) if how.lag else MAX_SLOTS
-        self.room = how.compile * min(min(blocks, how.buffer) * network.config.block, MAX_SLOTS)
+        blocks = min(how.buffer, math.ceil(how.steps / how.lag) if how.lag else MAX_SLOTS)
+        self.room = min(blocks * network.config.block, MAX_SLOTS) if how.compile else 0
 
     def __call__(self, draft: Draft, active: slice) -> tuple[Tensor, Tensor]:
         """The context of the active slots, (B, N, D), and every forecast so far."""
-        config, device, live = self.network.config, self.live.device, self.live[:, None]
-        start, stop = self.cached, max(active.stop, active.start + self.room)
-        noisy = torch.arange(active.start, stop, device=device)
-        stop = max(stop, start + self.room + config.block) if self.room else stop
-        clean = torch.arange(stop, device=device)  # with the block that has just finished
-        mask = scaffolder_mask(clean, noisy, torch.full_like(noisy, active.start)[None], config)[
-            :, :, start:
-        ]
-        slots = torch.cat([clean[start:], noisy])
-        capacity = self.cache.reserve(
-            start, len(slots), 2 * self.room + MAX_SLOTS if self.room else 64
-        )
+        config, live, start = self.network.config, self.live[:, None], self.cached
+        stop = max(active.stop, active.start + self.room)
+        noisy = torch.arange(active.start, stop, device=live.device)
+        if self.room:  # the clean copy also has room for a block that has just finished
+            stop = max(stop, start + self.room + config.block)
+        clean = torch.arange(stop, device=live.device)
+        mask = scaffolder_mask(clean, noisy, torch.full_like(noisy, active.start)[None], config)
+        slots, mask = torch.cat([clean[start:], noisy]), mask[:, :, start:]
         if self.room:
+            capacity = self.cache.reserve(start, len(slots), 2 * self.room + MAX_SLOTS)
             mask = F.pad(mask, (0, capacity - mask.shape[-1]), value=-math.inf)
+        else:
+            self.cache.reserve(start, len(slots))
+
         read = slots.clamp(max=len(draft.r) - 1)  # idle slots may lie past the last
         clean, noisy = read.split([stop - start, len(noisy)])
-        inputs = (
-            draft.y[live, noisy],
-            draft.r[noisy].expand(len(live), -1),
-            draft.pinned[live, noisy],
-        )
-        rest = slots, self.hints[live, read], mask, self.words, self.cache
-        context, forecast = run(
-            self.network, self.room > 0, draft.guess[live, clean], *inputs, *rest
-        )
+        y, r = draft.y[live, noisy], draft.r[noisy].expand(len(live), -1)
+        inputs = draft.guess[live, clean], y, r, draft.pinned[live, noisy], slots
+        rest = self.hints[live, read], mask, self.words, self.cache
+        context, forecast = run(self.network, self.room > 0, *inputs, *rest)
         self.forecast[self.live, start : active.stop] = forecast[:, : active.stop - start]
         self.cached = active.start
         return context[:, : active.stop - active.start], self.forecast[self.live, : active.stop]
@@ -812,22 +822,20 @@ class SentenceBuffer:
 
     def __init__(self, network: Filler, scaffolds: list[list[int]], how: Sampler):
         self.network, self.fixed, self.device = network, how.compile, network.fillers.device
-        self.memory = network.read(
-            pad(scaffolds, multiple=128 if self.fixed else 1).to(self.device)
-        )
+        # To be compiled, the slots, sentences and cache come in multiples of these.
+        slots, self.sentences, self.places = (128, 16, 512) if self.fixed else (1, 1, 128)
+        self.memory = network.read(pad(scaffolds, multiple=slots).to(self.device))
         self.live, self.cache = list(range(len(scaffolds))), Cache(network, len(scaffolds))
-        self.is_slot = torch.ones(len(network.column), dtype=torch.bool)
-        self.is_slot[network.fillers.cpu()] = False
         self.banned = torch.where((network.fillers == PAD) | (network.fillers == UNK), -math.inf, 0)
 
     def read_prompts(self, prompts: list[list[int]]) -> list[Sentence]:
         """Cache all but each prompt's last word, which starts the sentence that is returned."""
         words, lengths = pad(prompts), torch.tensor(list(map(len, prompts)))
-        given = filler_inputs(words, self.is_slot[words], lengths)
+        given = filler_inputs(words, ~torch.isin(words, self.network.fillers.cpu()), lengths)
         inputs = Inputs(*(part.to(self.device) for part in given))
         self.seen = (inputs.word != PAD) & (inputs.turn < 0)  # (B, cached) what the cache holds
         if words.shape[1] > 1:
-            self.cache.reserve(0, words.shape[1], 512 if self.fixed else 128)
+            self.cache.reserve(0, words.shape[1], self.places)
             self.network(inputs, self.memory, filler_mask(inputs), self.cache)
         last = torch.stack(given[:3], -1)[range(len(prompts)), lengths - 1]
         return [Sentence(*row) for row in last.tolist()]
@@ -840,12 +848,14 @@ class SentenceBuffer:
             self.memory, self.seen = Memory(ahead[kept], layers, mask[kept], table), self.seen[kept]
             self.live = [self.live[row] for row in kept]
             self.cache.keep(kept)
-        rows = [
-            [x for s in sentences[i] for x in (s.word, s.cursor, s.position)] for i in self.live
-        ]
-        fed = pad(rows, multiple=3 * 16 if self.fixed else 1).to(self.device)
-        word, cursor, position = fed.unflatten(1, (-1, 3)).unbind(2)
-        capacity = self.cache.reserve(self.seen.shape[1], word.shape[1], 512 if self.fixed else 128)
+        rows = [sentences[i] for i in self.live]
+        word, cursor, position = (
+            pad([[getattr(s, name) for s in row] for row in rows], 1, self.sentences).to(
+                self.device
+            )
+            for name in ("word", "cursor", "position")
+        )
+        capacity = self.cache.reserve(self.seen.shape[1], word.shape[1], self.places)
         self.seen = torch.cat([self.seen, word != PAD], 1)
         mask = F.pad(self.seen, (0, self.fixed * (capacity - self.seen.shape[1])))[:, None, None]
         inputs = Inputs(word, cursor, position, turn=position)  # the mask has no need of turns
@@ -930,15 +940,17 @@ class Vocabulary:
             for tag in (*CONTENT_TAGS, "name")
         }
         self.content = frozenset().union(*self.classes.values())
-        self.keyword_blank = frozenset(nameable)
+        self.keyword_blank, self.keywords_or_end = frozenset(nameable), self.keywords | {END}
 
     def encode(self, words: Sequence[str]) -> list[int]:
-        return [self.ids.get(word) or self.closest(word) for word in words]
+        return list(map(self.closest, words))
 
     def closest(self, word: str) -> int:
         """A word's id, in whichever letter case the model knows it, or without its full stop."""
-        forms = word, word.lower(), word.title(), word.removesuffix(".")
-        return next((self.ids[form] for form in forms if form in self.ids), UNK)
+        if word in self.ids:
+            return self.ids[word]
+        forms = word.lower(), word.title(), word.removesuffix("."), normalise(word)
+        return next((self.ids[form] for form in forms if form in self.tags), UNK)
 
     def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
         """A known name for each unknown one, which lets it come back in the story."""
@@ -981,6 +993,7 @@ MAX_GIVEN, MAX_WANTED, MAX_STORIES, MAX_STEPS = 200, 10, 256, 256  # limits on a
 MIN_SLOTS, TYPICAL_SLOTS = 8, 56  # the least that follows what was given, and a usual scaffold
 BLANKS = re.compile(r"_+(?:(noun|verb|adj|adv|name)(?![^\W_]))?", re.IGNORECASE)
 Place = str | frozenset[int]
+Watch = Callable[[str, list[tuple[str, float]]], None] | None
 
 
 def join(first: str, second: str) -> str:
@@ -1010,57 +1023,44 @@ class Request:
         self.pattern = join(prompt, pattern) + pattern
         self.prompt_words, last = tokenize(prompt), tokenize(ending)[1:]
         first = tokenize(prompt + BLANKS.sub("_", self.pattern))
-        wanted = re.findall(r"(?:\d,(?=\d)|[^\s,;<>])+", keywords)
-        plan = self.read_scaffold(scaffold)
+        wanted, plan = re.findall(r"(?:\d,(?=\d)|[^\s,;<>])+", keywords), read_scaffold(scaffold)
         if sum(word != "<space>" for word in first + last) - 1 > MAX_GIVEN:
             raise ValueError(f"the prompt, pattern and ending may have {MAX_GIVEN} words together")
         if len(wanted) > MAX_WANTED or len(plan) > MAX_SLOTS:
             raise ValueError(f"at most {MAX_WANTED} keywords, or a scaffold of {MAX_SLOTS} slots")
+        listed = [piece for word in wanted + plan for piece in (",", word)]
+        self.stand_ins = vocabulary.stand_ins([*first, "<begin>", *last, *listed])
 
-        typed = [*first, "<begin>", *last, *(w for word in wanted + plan for w in (",", word))]
-        self.stand_ins = vocabulary.stand_ins(typed)
-        self.prompt_ids = list(map(self.id, self.prompt_words))
-        start = len(self.prompt_words)
+        # What the networks are shown: the prompt, the start of the pattern, and what is to come.
+        start, self.prompt_ids = len(self.prompt_words), list(map(self.id, self.prompt_words))
         is_slot = [self.is_slot(w) or (w == "_" and i >= start) for i, w in enumerate(first)]
         self.shown = [BLANK if s else self.id(w) for w, s in zip(first, is_slot, strict=True)]
-        opening = [word for word in self.prompt_words if self.is_slot(word)]
-        closing = [word for word in last if self.is_slot(word)]
+        opening, closing = (list(filter(self.is_slot, ws)) for ws in (self.prompt_words, last))
         further = wanted + [word for word in closing if self.id(word) in vocabulary.content]
         self.wanted = list(dict.fromkeys(map(self.id, further)))[:MAX_WANTED]
 
-        if pattern or plan:
+        # The places: the prompt's keywords, a body, and the ending's keywords.
+        if pattern:
             words = list(itertools.compress(first, is_slot))[len(opening) :]
-            words = words if pattern else without(plan, opening[1:], closing)
-            body = self.limit_blanks(words, BLANKS.findall(pattern or scaffold), choices)
+            body = self.limit_blanks(words, pattern, choices)
+        elif plan:
+            words = without(plan, opening[1:], closing)
+            is_unended = self.id([*opening, *words][-1]) not in SENTENCE_ENDS
+            body = self.limit_blanks(words + ["."] * bool(ending and is_unended), scaffold, choices)
         else:
             body = self.spread(wanted, len(opening) + len(closing), chance)
-        self.places: list[Place] = [*opening, *body]
-        if plan and ending and self.id(str(self.places[-1])) not in SENTENCE_ENDS:
-            self.places.append(".")
-        self.ending_slot = len(self.places) if ending else None
-        self.places += closing
+        self.places: list[Place] = [*opening, *body, *closing]
+        self.ending_slot = len(opening) + len(body) if ending else None
         self.is_whole = bool(pattern or plan or ending)  # or else the model chooses the length
 
     def id(self, word: str) -> int:
-        return self.stand_ins.get(word) or self.vocabulary.closest(word.replace("’", "'"))
+        return self.stand_ins.get(word) or self.vocabulary.closest(word)
 
     def is_slot(self, word: str) -> bool:
         return self.vocabulary.is_keyword[self.id(word)]
 
-    def read_scaffold(self, scaffold: str) -> list[str]:
-        """One slot for each word between spaces, and for each mark that touches a known word."""
-        slots: list[str] = []
-        for chunk in BLANKS.sub("_", scaffold).split():
-            parts = [word for word in tokenize(chunk) if word not in UNPRINTED]
-            words = [word for word in parts if word not in RESERVED]
-            is_plain = len(words) <= 1 and all(word[0].isalpha() or word == "_" for word in words)
-            for word in parts if is_plain or chunk in UNPRINTED else [chunk]:
-                is_open = slots.count("“") > slots.count("”")
-                slots.append(("”" if is_open else "“") if word in ("“", "”") else word)
-        return slots
-
-    def limit_blanks(self, words: list[str], classes: list[str], choices: Any) -> list[Place]:
-        vocabulary, places = self.vocabulary, list[Place](words)
+    def limit_blanks(self, words: list[str], typed: str, choices: Any) -> list[Place]:
+        vocabulary, places, classes = self.vocabulary, list[Place](words), BLANKS.findall(typed)
         self.blanks = [i for i, word in enumerate(words) if word == "_"]
         choices = [None] * len(self.blanks) if choices is None else choices
         if len(choices) != len(self.blanks):
@@ -1093,7 +1093,7 @@ class Request:
         """The places, and what the scaffolder finds after them."""
         if self.is_whole:
             return [*self.places, self.vocabulary.keywords if self.pattern else "<end>"]
-        free = [self.vocabulary.keywords | {END}] * (MAX_SLOTS - len(self.places) - 2)
+        free = [self.vocabulary.keywords_or_end] * (MAX_SLOTS - len(self.places) - 2)
         return [*self.places, *free, END_MARKS | {END}, "<end>"]
 
     def spell_scaffold(self, scaffold: Sequence[int]) -> list[str]:
@@ -1106,41 +1106,55 @@ class Request:
 
     def pieces(self, keywords: list[str], sentences: Sequence[Sentence]) -> list[tuple[str, bool]]:
         """What was typed, unchanged, with what the model added: (piece, is it a keyword?)."""
-        vocabulary, start = self.vocabulary, sum(map(self.is_slot, self.prompt_words))
+        start = sum(map(self.is_slot, self.prompt_words))
         if self.pattern:
             first, *rest = BLANKS.split(self.pattern)[::2]
             pieces = [(self.prompt + first, False)]
             for slot, after in zip(self.blanks, rest, strict=True):
                 before = tokenize("".join(text for text, _ in pieces[-6:]))
-                pieces += [
-                    (vocabulary.recase(keywords[start + slot], before), True),
-                    (after, False),
-                ]
+                pieces.append((self.vocabulary.recase(keywords[start + slot], before), True))
+                pieces.append((after, False))
         else:
-            words, is_keyword, slot = list(self.prompt_words), [], start
-            for i in (i for sentence in sentences for i in sentence.pattern):
-                if slot == self.ending_slot:
-                    break
-                word = keywords[slot] if i == BLANK else vocabulary.words[i]
-                is_typed = i == BLANK and self.id(word) in self.wanted and not word.islower()
-                words.append(word if is_typed else vocabulary.recase(word, words))
-                is_keyword.append(i == BLANK)
-                slot += i == BLANK
-            added = spell(words)[len(self.prompt_words) :]
-            if added and (self.prompt[-1:].isspace() or not self.prompt):
-                first_word = next((i for i, text in enumerate(added) if text), 0)
-                added[first_word] = added[first_word].lstrip()
-            pieces = [(self.prompt, False), *zip(added, is_keyword, strict=True)]
-        space = join("".join(text for text, _ in pieces), self.ending) if self.ending else ""
-        return pieces + [(space + self.ending, False)] * bool(self.ending)
+            pattern = [i for sentence in sentences for i in sentence.pattern]
+            pieces = [
+                (self.prompt, False),
+                *self.merge(keywords[start : self.ending_slot], pattern),
+            ]
+        if self.ending:
+            pieces.append((join("".join(t for t, _ in pieces), self.ending) + self.ending, False))
+        return pieces
+
+    def merge(self, keywords: list[str], pattern: list[int]) -> Iterator[tuple[str, bool]]:
+        """The pieces after the prompt. Each blank takes the next keyword, until none is left."""
+        words, coming = list(self.prompt_words), keywords[::-1]
+        for i in itertools.takewhile(lambda _: coming, pattern):
+            word = coming.pop() if i == BLANK else self.vocabulary.words[i]
+            keeps_capital = i == BLANK and self.id(word) in self.wanted and not word.islower()
+            words.append(word if keeps_capital else self.vocabulary.recase(word, words))
+        wants_space = bool(self.prompt[-1:].strip())
+        for text, i in zip(spell(words)[len(self.prompt_words) :], pattern, strict=False):
+            yield text if wants_space else text.lstrip(), i == BLANK
+            wants_space = wants_space or bool(text)
+
+
+def read_scaffold(scaffold: str) -> list[str]:
+    """One slot for each word between spaces, and for each mark that touches a word."""
+    slots, quotes = [], itertools.cycle("“”")
+    for chunk in BLANKS.sub("_", scaffold).split():
+        parts = [word for word in tokenize(chunk) if word not in UNPRINTED]
+        if sum(word not in RESERVED for word in parts) > 1 and chunk not in UNPRINTED:
+            parts = [chunk]  # as "dog's" comes from --keywords
+        slots += [next(quotes) if word in "“”" else word for word in parts]
+    return slots
 
 
 def without(plan: list[str], opening: list[str], closing: list[str]) -> list[str]:
     """A story's scaffold holds its prompt's keywords and its ending's, which need no repeating."""
-    same = [normalise(word) for word in plan]
-    start = len(opening) * (same[: len(opening)] == list(map(normalise, opening)))
-    has_ending = same[start:][len(same) - start - len(closing) :] == list(map(normalise, closing))
-    return plan[start : len(plan) - len(closing) * has_ending]
+    if normalise(" ".join(plan[: len(opening)])) == normalise(" ".join(opening)):
+        plan = plan[len(opening) :]
+    if closing and normalise(" ".join(plan[-len(closing) :])) == normalise(" ".join(closing)):
+        plan = plan[: -len(closing)]
+    return plan
 
 
 def gaps_of(pattern: Sequence[int], slots: int) -> list[list[int]]:
@@ -1177,50 +1191,55 @@ def lay_out(requests: list[Request], block: int, device: torch.device) -> tuple[
     return Template(*(t.to(device) for t in template)), Limits(*(t.to(device) for t in limits))
 
 
-def check(name: str, value: Any, kind: type, low: float, high: float) -> Any:
-    if not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-        what = "a whole number" if kind is numbers.Integral else "a number"
+def check(name: str, value: Any, kind: Any, low: float, high: float) -> Any:
+    if not isinstance(value, kind) or not low <= value <= high:
+        what = "a whole number" if kind is Integral else "a number"
         raise ValueError(f"{name} must be {what} from {low} to {high}, not {value!r}")
-    return int(value) if kind is numbers.Integral else float(value)  # type: ignore[call-overload]
+    return int(value) if kind is Integral else float(value)
+
+
+def read_texts(given: dict[str, Any]) -> dict[str, Any]:
+    """Check the arguments of `Request`."""
+    texts = {}
+    for name in given.keys() - {"choices"}:
+        text = given[name]
+        if name in ("keywords", "scaffold") and isinstance(text, Iterable):
+            words = [text] if isinstance(text, str) else list(text)
+            text = " ".join(words).strip() if all(isinstance(w, str) for w in words) else words
+        if not isinstance(text, str):
+            raise ValueError(f"{name} must be text, not {type(text).__name__}")
+        texts[name] = text
+    fixing = [name for name in ("pattern", "scaffold", "keywords") if texts.get(name)]
+    if len(fixing) > 1:
+        raise ValueError(f"a {fixing[0]} fixes every place: write the {fixing[1]} into it instead")
+    blanked = BLANKS.sub("_", texts.get("pattern") or texts.get("scaffold", ""))
+    if re.search(r"[^\W_]_|_[^\W_]", blanked):
+        raise ValueError("a blank is a whole word: _, _noun, _verb, _adj, _adv or _name")
+    if "choices" in given and "_" not in blanked:
+        raise ValueError("choices limit the blanks of a pattern or a scaffold, and there are none")
+    return given | texts
 
 
 def read_options(
     vocabulary: Vocabulary, prompt: str, options: dict[str, Any]
 ) -> list[tuple[list[Request], Sampler]]:
-    """Check `generate`'s arguments, and return the batches to tell."""
-    texts = {"prompt": prompt}
-    for name in ("keywords", "pattern", "scaffold", "ending"):
-        texts[name] = options.pop(name, None) or ""
-    for name, text in texts.items():
-        is_list = name in ("keywords", "scaffold") and isinstance(text, Collection)
-        if is_list and not isinstance(text, str) and all(isinstance(w, str) for w in text):
-            texts[name] = " ".join(text)
-        elif not isinstance(text, str):
-            raise ValueError(f"{name} must be text, not {type(text).__name__}")
-    given = [name for name in ("pattern", "scaffold", "keywords") if texts[name].strip()]
-    if len(given) > 1:
-        raise ValueError(f"a {given[0]} fixes every place: write the {given[1]} into it instead")
-    blanked = BLANKS.sub("_", f"{texts['pattern']} {texts['scaffold']}")
-    if re.search(r"[^\W_]_|_[^\W_]", blanked):
-        raise ValueError("a blank is a whole word: _, _noun, _verb, _adj, _adv or _name")
-    choices = options.pop("choices", None)
-    if choices is not None and "_" not in blanked:
-        raise ValueError("choices limit the blanks of a pattern or a scaffold, and there are none")
+    """Check `generate`'s arguments, and return the batches to tell. None means the default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    names = given.keys() & {"keywords", "pattern", "scaffold", "ending", "choices"}
+    texts = read_texts({"prompt": prompt} | {name: given.pop(name) for name in names})
+    n = check("n", given.pop("n", 1), Integral, 1, MAX_STORIES)
+    seed = given.pop("seed", random.SystemRandom().getrandbits(64))
+    chance = random.Random(check("seed", seed, Integral, -math.inf, math.inf) % 2**64)
 
-    n = check("n", options.pop("n", 1), numbers.Integral, 1, MAX_STORIES)
-    plain = {"guidance": 0.0, "noise": 1.0} if options.get("plain") else {}
-    how = asdict(Sampler(**plain | {k: v for k, v in options.items() if v is not None}))
+    usual = Sampler(guidance=0, noise=1) if given.get("plain") else Sampler()
+    how = asdict(replace(usual, **given))
     for name, low, high in [("steps", 1, MAX_STEPS), ("lag", 0, how["steps"]), ("buffer", 1, 256)]:
-        how[name] = check(name, how[name], numbers.Integral, low, high)
+        how[name] = check(name, how[name], Integral, low, high)
     for name in ("guidance", "noise", "temperature"):
-        how[name] = check(name, how[name], numbers.Real, 0, 100)
-    seed = random.SystemRandom().getrandbits(64) if how["seed"] is None else how["seed"]
-    chance = random.Random(check("seed", seed, numbers.Integral, -math.inf, math.inf) % 2**64)
-    requests = [Request(vocabulary, chance, **texts, choices=choices) for _ in range(n)]
-    return [
-        (requests[i : i + BATCH], Sampler(**how | {"seed": chance.getrandbits(63)}))
-        for i in range(0, n, BATCH)
-    ]
+        how[name] = check(name, how[name], Real, 0, 100)
+    requests = [Request(vocabulary, chance, **texts) for _ in range(n)]
+    batches = [requests[start : start + BATCH] for start in range(0, n, BATCH)]
+    return [(batch, replace(Sampler(**how), seed=chance.getrandbits(63))) for batch in batches]
 
 
 @dataclass(frozen=True)
@@ -1241,31 +1260,25 @@ class Slots(list[tuple[str, float]]):
 class Progress:
     """Counts a batch's passes and time, and shows its first story to `watch`."""
 
-    def __init__(self, request: Request, watch: Any):
-        self.request, self.watch, self.passes, self.started = (
-            request,
-            watch,
-            -1,
-            time.perf_counter(),
-        )
+    def __init__(self, request: Request, watch: Watch):
+        self.request, self.watch, self.started = request, watch, time.perf_counter()
+        self.passes = -1  # the first draft comes before any pass
 
     def planned(self, draft: Draft) -> None:
-        self.passes += 1  # the first draft comes before any pass
+        self.passes += 1
         if self.watch and self.passes:
             shown = int(draft.r.nonzero().max()) + 1
-            words = self.request.spell_scaffold(draft.guess[0, :shown].tolist())
-            slots = Slots(zip(words, draft.scores[0, :shown, 0].exp().tolist(), strict=True))
+            guess = [END if i == PAD else i for i in draft.guess[0, :shown].tolist()]
+            sure = draft.scores[0, :shown, 0].exp().tolist()
+            slots = Slots(zip(self.request.spell_scaffold(guess), sure, strict=True))
             slots.r = draft.r[:shown].tolist()
             self.watch("scaffolder", slots)
 
     def filled(self, scaffold: list[int], sentences: list[Sentence]) -> None:
         self.passes += 1
         if self.watch:
-            keywords, known, parts = (
-                self.request.spell_scaffold(scaffold),
-                self.request.vocabulary.words,
-                [],
-            )
+            keywords, known = self.request.spell_scaffold(scaffold), self.request.vocabulary.words
+            parts = []
             for sentence in sentences:
                 coming = iter(keywords[sentence.cursor - sentence.pattern.count(BLANK) :])
                 words = [next(coming) if i == BLANK else known[i] for i in sentence.pattern]

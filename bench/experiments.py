@@ -115,7 +115,7 @@ class Bench:
         sets["`--plain`"] = self.prompted(self.model, plain=True)
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
         sets["`--noise 0.7`"] = self.prompted(self.model, noise=0.7)
-        for name, off in [("fading", 1), ("end_penalty", 0)]:
+        for name, off in [("fading", 1), ("end_penalty", 0), ("repeat_penalty", 0)]:
             with patch.object(sfdiff, name, return_value=off):
                 sets[f"no `{name}`"] = self.prompted(self.model)
         return [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]

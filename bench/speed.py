@@ -102,13 +102,14 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
 
 
 def schedules(model: SFDiff, prompts: Sequence[str]) -> Table:
-    def tell(steps: int, lag: int, buffer: int, i: int) -> sfdiff.Story:
+    def tell(schedule: tuple[int, int, int], i: int) -> sfdiff.Story:
+        steps, lag, buffer = schedule
         return model.generate(prompts[i], seed=i, steps=steps, lag=lag, buffer=buffer)[0]
 
-    ms = race({schedule: partial(tell, *schedule) for schedule in SCHEDULES}, 9)
+    ms = race({schedule: partial(tell, schedule) for schedule in SCHEDULES}, 9)
     return [
         {
-            "Passes": statistics.median(tell(*schedule, i).passes for i in range(9)),
+            "Passes": statistics.median(tell(schedule, i).passes for i in range(9)),
             "ms": round(time),
         }
         for schedule, time in ms.items()

@@ -234,7 +234,7 @@ def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
     assert_close(sfdiff.advice(forecast + torch.arange(5.0), guess, slice(4, 8), r), advice)
 
 
-@pytest.mark.parametrize("aid", ["advice", "fading", "end_penalty"])
+@pytest.mark.parametrize("aid", ["advice", "fading", "end_penalty", "repeat_penalty"])
 def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeypatch, aid):
     def plans():
         return [model.plan(n=4, seed=0, steps=3, plain=plain) for plain in (False, True)]
@@ -243,6 +243,13 @@ def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeyp
     monkeypatch.setattr(sfdiff, aid, lambda *arguments: -9 * original(*arguments))
     after = plans()
     assert before[0] != after[0] and before[1] == after[1]
+
+
+def test_the_repeat_penalty_counts_a_words_recent_uses_but_no_marks():
+    guess = torch.tensor([[20] + [sfdiff.PERIOD] * (sfdiff.RECENT - 3) + [21, 22, 21, 20]])
+    words, last = torch.tensor([sfdiff.PERIOD, 20, 21, 23]), slice(sfdiff.RECENT, sfdiff.RECENT + 2)
+    uses = sfdiff.repeat_penalty(guess, last, words) / sfdiff.REPEAT_PENALTY
+    assert uses.tolist() == [[[0, 1, 1, 0], [0, 0, 2, 0]]]
 
 
 def test_the_likeliest_sequence_with_paired_quotes_is_chosen():
