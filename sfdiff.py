@@ -116,7 +116,7 @@ class Sampler:
     guidance: float = 1.0  # see `advice`
     noise: float = 1.0  # see `fading`
     plain: bool = False  # no fading and no penalty. Guidance is then 0 and noise 1, unless given
-    temperature: float = 0.6  # the filler's
+    temperature: float = 0.7  # the filler's
     compile: bool = False  # give passes fixed shapes, and compile them
     fill: bool = True  # `plan` stops before the filler
     seed: int = 0
@@ -387,7 +387,7 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-END_PENALTY, REPEAT_PENALTY, RECENT = 1.0, 0.2, 32
+END_PENALTY, REPEAT_PENALTY, RECENT = 1.0, 0.35, 32
 
 
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:

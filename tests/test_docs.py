@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {
     path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 }
+SNIPPET = r"(?s)^```python\n(.*?)^```"
 
 
 def found(pattern):
@@ -39,29 +40,24 @@ def away_from_own_runs(folder, monkeypatch):
     monkeypatch.chdir(folder)
 
 
-@pytest.mark.parametrize("code", found(r"(?s)^```python\n(.*?)^```"), ids=lambda code: code[-40:])
+@pytest.mark.parametrize("code", found(SNIPPET), ids=lambda code: code[-40:])
 def test_a_snippet_runs_and_prints(code, capsys):
     exec(code, {})
     assert len(capsys.readouterr().out.split()) >= 5
 
 
 def test_the_short_sampler_is_the_products_plain_one(bundled):
-    (code,) = found(r"(?s)^```python\n(import torch, sfdiff\n\n@torch.no_grad.*?)^```")
+    (code,) = [code for code in found(SNIPPET) if "def sample(" in code]
     exec(code, names := {})
-    template, limits = toy.lay_out(bundled)
-    template, limits = (
-        template._replace(pinned=template.pinned[:, :32]),
-        limits._replace(kind=limits.kind[:, :32] * 0),
-    )
-    how, rng = (
-        sfdiff.Sampler(lag=0, guidance=0, noise=1, plain=True),
-        torch.Generator().manual_seed(5),
-    )
+    pinned, gaps, wanted = toy.lay_out(bundled)[0]
+    template = sfdiff.Template(pinned[:, :32], gaps[:, :32], wanted)
+    words = torch.tensor(sorted(bundled.vocabulary.keywords))
+    limits = sfdiff.Limits(words, torch.zeros(1, len(words)), 0 * template.pinned)
+    ((_, how),) = sfdiff.read_options(bundled.vocabulary, "", {"plain": True, "lag": 0})
     with torch.no_grad():
-        *_, draft = sfdiff.denoise(
-            bundled.scaffolder, template._replace(gaps=template.gaps[:, :32]), limits, how, rng
-        )
-    assert names["sample"](bundled, seed=5).tolist() == draft.guess.tolist()
+        rng = torch.Generator().manual_seed(5)
+        *_, draft = sfdiff.denoise(bundled.scaffolder, template, limits, how, rng)
+    assert names["sample"](bundled, seed=5).tolist() == draft.guess[0, 1:].tolist()
 
 
 @pytest.mark.parametrize("flags", found(r"python sample\.py( -[^`\n]*)"))
