@@ -304,12 +304,11 @@ def layout_of(path: Path, head: str, column: str | None, in_folder: bool) -> tup
         return "json", ""
     if text.startswith("{") or suffix in (".jsonl", ".json"):
         return "jsonl", ""
-    if suffix in (".csv", ".tsv"):
+    has_header = delimiter_of(text, column) and re.match(r'.*[\t;,]|\w+\n"', text)  # not a title
+    if has_header or suffix in (".csv", ".tsv"):
         return "table", ""
-    if MARK.search(text) and not delimiter_of(text, column):
+    if MARK.search(text):
         return "marks", ""
-    if delimiter_of(text, column) and re.match(r'.*[\t;,]|\w+\n"', text):
-        return "table", ""
     if in_folder and len(text) <= MAX_WHOLE:
         return "whole", ""
     lines = [line for line in text.split("\n") if line.strip()]

@@ -9,12 +9,10 @@ if __name__ == "__main__":  # importing torch takes seconds, and Ctrl-C has noth
 
 import argparse
 import contextlib
-import ctypes
 import itertools
 import json
 import math
 import os
-import platform
 import re
 import shlex
 import threading
@@ -198,9 +196,8 @@ def precision(device: torch.device) -> torch.dtype:
 
 def tune_cpu() -> None:
     torch.set_flush_denormal(True)  # tiny attention weights would otherwise slow a CPU down
-    if platform.libc_ver()[0] == "glibc":  # reuse freed memory: asking anew costs a fifth of a step
-        for trim_or_mmap_threshold in (-1, -3):
-            ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, 2**31 - 1)
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")  # of products by shape, which would grow to gigabytes
 
 
 def to_device(value: Any, device: torch.device | str) -> Any:
@@ -280,9 +277,8 @@ class Run:
         clock, steps = self.clock, self.settings.steps
         if self.may_compile and not stop and clock.step >= TIMED_STEPS:
             self.may_compile, clock.pace = False, clock.pace or clock.seconds / max(1, clock.step)
-            if (
-                steps * clock.pace if steps else 60 * (self.settings.minutes or 0)
-            ) >= COMPILE_SECONDS:
+            expected = steps * clock.pace if steps else 60 * (self.settings.minutes or 0)
+            if expected >= COMPILE_SECONDS:
                 corpus.log("compiling, which takes a minute or two")
                 self.trainer.compile()
                 self.is_warm = False
@@ -468,6 +464,11 @@ def settle(args: argparse.Namespace, saved: dict[str, Any], device: torch.device
         minutes = settings.minutes or (settings.steps or 0) / 100
         wanted = corpus.SIZE if settings.preset == "gpu" else int(5e6 * max(minutes, 5))
         paths = (str(corpus.download(wanted)),)
+    if saved and saved["format"] == 1 and not (settings.layout or settings.column):
+        try:
+            next(corpus.read_stories(corpus.Source(list(map(Path, paths)))))
+        except ValueError:  # format 1 took for prose what is refused now
+            settings = replace(settings, layout="paragraphs")
     return replace(settings, data=tuple(str(Path(path).resolve()) for path in paths))
 
 

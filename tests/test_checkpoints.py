@@ -53,6 +53,15 @@ def test_a_format_1_run_resumes_whole(released_run, capsys):
     assert sorted(steps) == [4] + [24] * (len(steps) - 1)
 
 
+def test_a_format_1_run_on_a_table_without_a_header_resumes(released_run, tmp_path):
+    (tmp_path / "rows.csv").write_text("\n\n".join(toy.stories(60)))
+    released_run["settings"]["data"] = ["rows.csv"]
+    torch.save(released_run, "out/resume.pt")
+    for steps in ("21", "22"):
+        train.main(["--resume", "--steps", steps])
+    assert torch.load("out/resume.pt")["step"] == 22
+
+
 def test_a_format_1_run_refuses_another_file(released_run):
     with pytest.raises(SystemExit, match="other data"):
         train.main(["--resume", "--data", "other.txt"])
