@@ -114,9 +114,9 @@ class Sampler:
     lag: int = 1  # passes between the starts of two blocks
     buffer: int = 256  # the most blocks that run at once
     guidance: float = 1.0  # see `advice`
-    noise: float = 1.0  # see `fading`
+    noise: float = 0.9  # see `fading`
     plain: bool = False  # no fading and no penalty. Guidance is then 0 and noise 1, unless given
-    temperature: float = 0.7  # the filler's
+    temperature: float = 0.65  # the filler's
     compile: bool = False  # give passes fixed shapes, and compile them
     fill: bool = True  # `plan` stops before the filler
     seed: int = 0
@@ -369,6 +369,7 @@ def denoise(
         epsilon = sampler.noise * torch.randn(y.shape, generator=rng, device=rng.device)
         if not sampler.plain:
             context -= end_penalty(limits.words) + repeat_penalty(guess, active, limits.words)
+            context -= quote_penalty(guess, active, limits.words, r)
             epsilon = fading(r) * epsilon
 
         u_hat = (context + words.evidence(y)).softmax(-1) @ words.u  # (B, N, E)
@@ -387,7 +388,7 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-END_PENALTY, REPEAT_PENALTY, RECENT = 1.0, 0.35, 32
+END_PENALTY, QUOTE_PENALTY, REPEAT_PENALTY, RECENT = 0.6, 20.0, 0.35, 32
 
 
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
@@ -409,7 +410,7 @@ def fading(r: Tensor) -> Tensor:
 
 
 def end_penalty(words: Tensor) -> Tensor:
-    """A story stops at the first END of any slot, so stray ones can only shorten it."""
+    """Low noise and guidance favour what is most predictable, and that is a block full of END."""
     return END_PENALTY * (words == END)
 
 
@@ -422,6 +423,15 @@ def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
     return uses.new_zeros(*uses.shape[:2], len(words)).scatter_add_(
         2, column, REPEAT_PENALTY * uses
     )
+
+
+def quote_penalty(guess: Tensor, active: slice, words: Tensor, r: Tensor) -> Tensor:
+    """(B, N, V). Turn slots from a mark that the guesses before them rule out, while they can."""
+    slots = torch.arange(guess.shape[1], device=guess.device)
+    opened, closed = (((guess == m) * slots).cummax(1).values for m in (OPEN_QUOTE, CLOSE_QUOTE))
+    is_open = F.pad(opened > closed, (1, 0))[:, active, None]  # (B, N, 1) before each slot
+    is_wrong = torch.where(is_open, (words == OPEN_QUOTE) | (words == END), words == CLOSE_QUOTE)
+    return QUOTE_PENALTY * (r / MAX_SIGNAL)[:, None] * is_wrong
 
 
 def pair_quotes(slots: Sequence[Sequence[tuple[int, float]]]) -> list[int]:
@@ -1129,7 +1139,8 @@ class Request:
         words, coming = list(self.prompt_words), keywords[::-1]
         for i in itertools.takewhile(lambda _: coming, pattern):
             word = coming.pop() if i == BLANK else self.vocabulary.words[i]
-            keeps_capital = i == BLANK and self.id(word) in self.wanted and not word.islower()
+            is_typed = word in self.stand_ins or (i == BLANK and self.id(word) in self.wanted)
+            keeps_capital = is_typed and not word.islower()
             words.append(word if keeps_capital else self.vocabulary.recase(word, words))
         wants_space = bool(self.prompt[-1:].strip())
         for text, i in zip(spell(words)[len(self.prompt_words) :], pattern, strict=False):

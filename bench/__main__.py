@@ -73,6 +73,7 @@ def main() -> None:
     tables: dict[str, Callable[[], report.Table]] = {
         "quality": bench.headline,
         "sampler": bench.sampler,
+        "repairs": bench.repairs,
         "schedules": bench.schedules,
         "planners": bench.planners,
         "patterns": bench.patterns,

@@ -20,7 +20,7 @@ from bench.report import Table
 from sfdiff import SFDiff
 
 HEADLINE, EXPERIMENT = 224, 64  # stories in a row of a table
-SCHEDULES = [(4, 1, 4), (8, 0, 16), (8, 1, 8), (8, 1, 4), (8, 1, 2), (8, 8, 1), (16, 1, 16)]
+SCHEDULES = [(4, 1, 4), (8, 0, 16), (8, 1, 8), (8, 1, 4), (8, 8, 1), (16, 1, 16)]
 
 
 def tell(model: SFDiff, asks: Sequence[dict[str, Any]], **sampler: Any) -> list[str]:
@@ -114,11 +114,24 @@ class Bench:
         sets = {"defaults": self.ours[:EXPERIMENT]}
         sets["`--plain`"] = self.prompted(self.model, plain=True)
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
-        sets["`--noise 0.7`"] = self.prompted(self.model, noise=0.7)
-        for name, off in [("fading", 1), ("end_penalty", 0), ("repeat_penalty", 0)]:
-            with patch.object(sfdiff, name, return_value=off):
+        for name in ("fading", "repeat_penalty", "end_penalty"):
+            with patch.object(sfdiff, name, return_value=float(name == "fading")):
                 sets[f"no `{name}`"] = self.prompted(self.model)
         return [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
+
+    def repairs(self) -> Table:
+        """How often `pair_quotes` has to change a plan, which puts an ill-fitting word in it."""
+        rows = []
+        for penalty in (0, sfdiff.QUOTE_PENALTY):
+            with (
+                patch.object(sfdiff, "QUOTE_PENALTY", penalty),
+                patch.object(sfdiff, "pair_quotes", wraps=sfdiff.pair_quotes) as spy,
+            ):
+                self.prompted(self.model, fill=False)
+            plans = [call.args[0] for call in spy.call_args_list]
+            changed = sum(sfdiff.pair_quotes(p) != [slot[0][0] for slot in p] for p in plans)
+            rows.append({"Quote penalty": penalty, "Plans changed": f"{changed / len(plans):.0%}"})
+        return rows
 
     def schedules(self) -> Table:
         return [

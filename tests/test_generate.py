@@ -38,6 +38,12 @@ def test_any_prompt_comes_back_as_typed_and_is_continued(bundled, prompt):
         assert not (prompt[-1:].isspace() and added[0].isspace())
 
 
+def test_a_name_that_is_also_a_word_keeps_its_capital(bundled):
+    stories = bundled.generate("Mr. Brown had a dog.", n=8, seed=0)
+    names = [text.strip() for s in stories for text, is_keyword in s.pieces if is_keyword]
+    assert "Brown" in names and "brown" not in names
+
+
 def test_an_unseen_name_comes_back(bundled):
     stories = bundled.generate("Once there was a girl named Zorblax.", n=8, seed=0)
     assert sum(story.text.count("Zorblax") > 1 for story in stories) >= 7
