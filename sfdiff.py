@@ -114,7 +114,7 @@ class Sampler:
     lag: int = 1  # passes between the starts of two blocks
     buffer: int = 256  # the most blocks that run at once
     guidance: float = 1.0  # see `advice`
-    noise: float = 0.9  # see `fading`
+    noise: float = 0.85  # see `fading`
     plain: bool = False  # no fading and no penalty. Guidance is then 0 and noise 1, unless given
     temperature: float = 0.65  # the filler's
     compile: bool = False  # give passes fixed shapes, and compile them
@@ -368,7 +368,7 @@ def denoise(
         context = context @ words.table.T + limits.bans[limits.kind[live, active]]  # (B, N, V)
         epsilon = sampler.noise * torch.randn(y.shape, generator=rng, device=rng.device)
         if not sampler.plain:
-            context -= end_penalty(limits.words) + repeat_penalty(guess, active, limits.words)
+            context -= repeat_penalty(guess, active, limits.words)
             context -= quote_penalty(guess, active, limits.words, r)
             epsilon = fading(r) * epsilon
 
@@ -388,7 +388,7 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-END_PENALTY, QUOTE_PENALTY, REPEAT_PENALTY, RECENT = 0.6, 20.0, 0.35, 32
+QUOTE_PENALTY, REPEAT_PENALTY, RECENT = 17.0, 0.35, 32
 
 
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
@@ -407,11 +407,6 @@ def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
 def fading(r: Tensor) -> Tensor:
     """Early noise varies a story. Late noise tips a slot when its neighbours cannot follow."""
     return (1 - r / MAX_SIGNAL)[:, None]
-
-
-def end_penalty(words: Tensor) -> Tensor:
-    """Low noise and guidance favour what is most predictable, and that is a block full of END."""
-    return END_PENALTY * (words == END)
 
 
 def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:

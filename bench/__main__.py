@@ -55,7 +55,7 @@ def main() -> None:
             gpt.fit(name, text, minutes, device, path)
     gpts = {name: gpt.load(name, path, device) for name, path in paths.items()}
     real = list(corpus.read_stories(corpus.Source([args.valid])))
-    bench = experiments.Bench(model, gpts, real, source, device)
+    bench = experiments.Bench(model, gpts, real, device)
 
     def baselines() -> report.Table:
         saved = {name: torch.load(path, "cpu", weights_only=True) for name, path in paths.items()}

@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 import torch
 
-import corpus
 import sfdiff
 from bench import quality
 from bench.gpt import GPT, Task
@@ -20,7 +19,7 @@ from bench.report import Table
 from sfdiff import SFDiff
 
 HEADLINE, EXPERIMENT = 224, 64  # stories in a row of a table
-SCHEDULES = [(4, 1, 4), (8, 0, 16), (8, 1, 8), (8, 1, 4), (8, 8, 1), (16, 1, 16)]
+SCHEDULES = [(4, 1, 4), (8, 0, 16), (8, 1, 8), (8, 1, 4), (8, 8, 1)]
 
 
 def tell(model: SFDiff, asks: Sequence[dict[str, Any]], **sampler: Any) -> list[str]:
@@ -67,7 +66,6 @@ class Bench:
     model: SFDiff
     gpts: dict[str, GPT]
     real: list[str]  # validation stories. Tuning has those after the first HEADLINE
-    training: corpus.Source
     device: torch.device
 
     @functools.cached_property
@@ -81,6 +79,10 @@ class Bench:
     @functools.cached_property
     def ours(self) -> list[str]:
         return self.prompted(self.model, HEADLINE)
+
+    @functools.cached_property
+    def few(self) -> list[str]:
+        return self.prompted(self.model)
 
     @functools.cached_property
     def temperatures(self) -> dict[str, float]:
@@ -105,16 +107,15 @@ class Bench:
             {"Model": name, "Temperature": self.temperatures.get(name, "")}
             | self.score(stories, "unprompted" not in name)
             | {"Second judge": second.score(stories)["Perplexity"]}
-            | {"Copied": f"{quality.copied(stories, corpus.read_stories(self.training)):.1%}"}
             for name, stories in sets.items()
         ]
 
     def sampler(self) -> Table:
         """The sampling aids, switched off one at a time."""
-        sets = {"defaults": self.ours[:EXPERIMENT]}
+        sets = {"defaults": self.few}
         sets["`--plain`"] = self.prompted(self.model, plain=True)
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
-        for name in ("fading", "repeat_penalty", "end_penalty"):
+        for name in ("fading", "repeat_penalty"):
             with patch.object(sfdiff, name, return_value=float(name == "fading")):
                 sets[f"no `{name}`"] = self.prompted(self.model)
         return [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
@@ -149,7 +150,7 @@ class Bench:
         for prompt, plan in zip(prompts, plans, strict=True):
             rest = plan[len(model.split(prompt)[0]) :]
             scrambled.append([chance.choice(pool) if word.isalpha() else word for word in rest])
-        sets = {"diffusion": self.ours[:EXPERIMENT]}
+        sets = {"diffusion": self.few}
         for temperature in (0.8, 0.9):
             told = [left_to_right(model, p, i, temperature) for i, p in enumerate(prompts)]
             sets[f"left to right, temperature {temperature}"] = told

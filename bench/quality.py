@@ -6,7 +6,7 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -17,7 +17,7 @@ import sfdiff
 import train
 
 JUDGE, SECOND_JUDGE = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
-OPENING_TOKENS, OPENING_WORDS, SET_SIZE, RUN = 100, 80, 32, 8
+OPENING_TOKENS, OPENING_WORDS, SET_SIZE = 100, 80, 32
 SENTENCE = re.compile(r'.*?(?<!Mr)(?<!Mrs)(?<!Dr)[.!?]+"?(?= |$)')
 NEVER_PROPER = "He|She|They|It|We|You|The|A|And|But|Then|His|Her|When|Everyone|One|There|This|That"
 WRONG_CAPITAL = re.compile(rf'[a-z,] ({NEVER_PROPER})\b|(?<!\.)[.!?] [a-z]|(?<!\.)\." [a-z]')
@@ -39,20 +39,6 @@ def across(stories: Sequence[str]) -> float:
         pairs = [pair for words in openings[start : start + SET_SIZE] for pair in pairwise(words)]
         shares.append(len(set(pairs)) / len(pairs))
     return round(statistics.mean(shares), 3)
-
-
-def runs_of(story: str) -> Iterator[tuple[str, ...]]:
-    words = words_of(story)
-    return zip(*(words[i:] for i in range(RUN)), strict=False)
-
-
-def copied(stories: Sequence[str], training: Iterable[str]) -> float:
-    """The share of the stories' 8-word runs that occur in the training text."""
-    runs = [run for story in stories for run in runs_of(story)]
-    unseen = set(runs)
-    for story in training:
-        unseen.difference_update(runs_of(story))
-    return sum(run not in unseen for run in runs) / len(runs)
 
 
 def is_taken_over(story: str, tags: dict[str, str]) -> bool:

@@ -37,9 +37,8 @@ def test_the_largest_gpt_has_sfdiffs_size(bundled):
     assert sizes[0] == pytest.approx(sizes[1], rel=0.03)
 
 
-def test_diversity_copying_and_recall():
+def test_diversity_and_recall():
     assert quality.across(["A dog, a dog.", "A cat saw it."]) == 0.833
-    assert quality.copied(["a b c d e f g h i"], ["x A, b c d e f g h."]) == 0.5
     assert quality.recurring(["Tom saw a dog."], ["Tom's cat saw dogs."], toy.TAGS) == 0.5
     assert quality.sentences_of('Mr. Ben said, "Go!" It ran.') == ['Mr. Ben said, "Go!"', "It ran."]
 

@@ -234,9 +234,7 @@ def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
     assert_close(sfdiff.advice(forecast + torch.arange(5.0), guess, slice(4, 8), r), advice)
 
 
-@pytest.mark.parametrize(
-    "aid", ["advice", "fading", "end_penalty", "repeat_penalty", "quote_penalty"]
-)
+@pytest.mark.parametrize("aid", ["advice", "fading", "repeat_penalty", "quote_penalty"])
 def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeypatch, aid):
     def plans():
         return [model.plan(n=4, seed=0, steps=3, plain=plain) for plain in (False, True)]
