@@ -973,7 +973,7 @@ class Vocabulary:
     def recase(self, word: str, before: Sequence[str]) -> str:
         """A word's capital follows from its place, which the scaffolder could not know."""
         place = " ".join(["<begin>", *(w for w in before[-6:] if w not in UNPRINTED)])
-        if re.search(r"(<begin>| [.!?]| \. ”|(<begin>|[.!?”,:]) “)$", place):
+        if re.search(r"(<begin>|[\w ]\.| [!?]| \. ”|(<begin>|[.!?”,:]) “)$", place):
             return word[0].upper() + word[1:]
         is_proper = self.tags.get(word, "name") in ("name", "noun") or re.match(r"I\b", word)
         return word.lower() if re.search(r"([\w,;]|, ”)$", place) and not is_proper else word

@@ -22,9 +22,10 @@ def test_format_1_still_opens_and_tells_the_stories_it_learned():
 
 
 def test_format_2_still_opens_and_tells_the_stories_it_learned():
-    told = [s.text for s in sfdiff.load(FORMAT_1.with_name("format-2.pt")).generate(n=32, seed=0)]
-    assert told.count("Tom saw the cat. The cat liked a small bird. Tom was happy.") >= 6
-    assert told.count('Lily found a red ball in the park. Lily said, "It was very big!"') >= 6
+    told = [s.text for s in sfdiff.load(FORMAT_1.with_name("format-2.pt")).generate(n=256, seed=0)]
+    tom = told.count("Tom saw the cat. The cat liked a small bird. Tom was happy.")
+    lily = told.count('Lily found a red ball in the park. Lily said, "It was very big!"')
+    assert min(tom, lily) >= 8 and tom + lily >= 200
 
 
 @pytest.fixture

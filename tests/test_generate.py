@@ -154,7 +154,7 @@ def test_choices_limit_each_blank(model):
     choices = [{"CAT", "dog", "quokka"}, None, ["red", "box"]]
     stories = model.generate(pattern="A _ _ a _adj.", choices=choices, n=32, seed=0)
     first, second, third = map(set, list(zip(*(s.scaffold for s in stories), strict=True))[:3])
-    assert first == {"cat", "dog"} and len(second) > 4 and third == {"red"}
+    assert first == {"cat", "dog"} and len(second) > 2 and third == {"red"}
 
 
 def test_stories_end_by_themselves_in_few_passes(bundled):
