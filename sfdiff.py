@@ -413,7 +413,7 @@ def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
     """(B, N, V). Each use of a word makes it likelier, and with little noise that runs away."""
     recent = F.pad(guess, (RECENT, 0)).unfold(1, RECENT, 1)[:, active]  # (B, N, RECENT)
     column = torch.searchsorted(words, recent.contiguous()).clamp(max=len(words) - 1)
-    is_mark = torch.isin(recent, recent.new_tensor([*SENTENCE_ENDS, OPEN_QUOTE]))
+    is_mark = torch.isin(recent, torch.tensor([*SENTENCE_ENDS, OPEN_QUOTE], device=guess.device))
     uses = ((words[column] == recent) & ~is_mark).float()
     return uses.new_zeros(*uses.shape[:2], len(words)).scatter_add_(
         2, column, REPEAT_PENALTY * uses
