@@ -142,8 +142,8 @@ class Trainer:
     def compile(self) -> None:
         """Layers share their compiled code. The whole model takes far longer, for little gain."""
         self.compiled = True
-        for name, module in self.model.named_modules():
-            if re.search(r"(layers|crosses)\.\d+$", name):
+        for module in self.model.modules():
+            if isinstance(module, sfdiff.Layer):
                 module.compile(dynamic=True)
 
     def restore(self, states: list[dict[str, Any]], saved_names: Iterable[str]) -> None:
