@@ -70,7 +70,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--buffer", type=int, help="the most blocks that run at once (default: all that start)")
     add("--guidance", type=float, help=f"from the next-keyword head (default: {usual.guidance})")
     add("--noise", type=float, help=f"the scaffolder's temperature (default: {usual.noise})")
-    add("--plain", action="store_true", help="plain DDPM: no guidance, fading or penalty")
+    add("--plain", action="store_true", help="plain DDPM, without the sampling aids")
     add("--temperature", type=float, help=f"the filler's (default: {usual.temperature})")
     add("--compile", action="store_true", help="run passes of fixed shapes through torch.compile")
     add("--trace", action="store_true", help="show every pass of the first story")

@@ -19,6 +19,7 @@ E width of a diffused vector.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -59,13 +60,14 @@ class SFDiff(nn.Module):
         """
         stories: list[Story] = []
         for requests, sampler in read_options(self.vocabulary, prompt, options):
-            stories += self.tell(requests, sampler, None if stories else watch)
+            # One story gains little by bfloat16, and in float32 its seed repeats on other CPUs.
+            with torch.inference_mode(), autocast(self.device, enabled=len(requests) > 1):
+                stories += self.tell(requests, sampler, None if stories else watch)
         return stories
 
-    @torch.inference_mode()
-    def tell(self, requests: list[Request], sampler: Sampler, watch: Watch = None) -> list[Story]:
+    def tell(self, requests: list[Request], sampler: Sampler, watch: Watch) -> list[Story]:
         progress = Progress(requests[0], watch)
-        rng = torch.Generator(self.scaffolder.log_prior.device).manual_seed(sampler.seed)
+        rng = torch.Generator(self.device).manual_seed(sampler.seed)
 
         # Plan: diffusion turns noise into keywords, around those that the user gave.
         template, limits = lay_out(requests, self.config.block, rng.device)
@@ -74,12 +76,12 @@ class SFDiff(nn.Module):
         scaffolds = commit(draft)
 
         # Fill: the filler writes the other words, unless a pattern has already given them.
-        written: list[list[Sentence]] = [[] for _ in requests]
+        sentences = None
         if sampler.fill and not requests[0].pattern:
             prompts = [request.prompt_ids for request in requests]
-            for written in write(self.filler, prompts, scaffolds, sampler, rng):
-                progress.filled(scaffolds[0], written[0])
-        return progress.stories(requests, scaffolds, written)
+            for sentences in write(self.filler, prompts, scaffolds, sampler, rng):
+                progress.filled(scaffolds[0], sentences)
+        return progress.stories(requests, scaffolds, sentences)
 
     def plan(self, prompt: str = "", **options: Any) -> list[list[str]]:
         """Stop after the first stage: the scaffolds that `generate` would fill."""
@@ -88,6 +90,10 @@ class SFDiff(nn.Module):
     def split(self, text: str) -> tuple[list[str], str]:
         """A text's scaffold, and its pattern with a blank for every content word."""
         return self.vocabulary.split(text)
+
+    @property
+    def device(self) -> torch.device:
+        return self.scaffolder.log_prior.device
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and (scaffolder loss, filler loss) to report."""
@@ -110,12 +116,12 @@ class Config:
 
 @dataclass(frozen=True)
 class Sampler:
-    steps: int = 8  # for each block
+    steps: int = 6  # for each block
     lag: int = 1  # passes between the starts of two blocks
     buffer: int = 256  # the most blocks that run at once
     guidance: float = 1.0  # see `advice`
-    noise: float = 0.85  # see `fading`
-    plain: bool = False  # no fading and no penalty. Guidance is then 0 and noise 1, unless given
+    noise: float = 0.87  # the scaffolder's temperature
+    plain: bool = False  # DDPM, without aids. Guidance is then 0 and noise 1, unless given
     temperature: float = 0.65  # the filler's
     compile: bool = False  # give passes fixed shapes, and compile them
     fill: bool = True  # `plan` stops before the filler
@@ -176,8 +182,8 @@ def reverse_step(y: Tensor, u_hat: Tensor, r: Tensor, next_r: Tensor, epsilon: T
 
 
 def signal_levels(steps: int) -> Tensor:
-    """r before and after each step. Little is decided below 1, so one step crosses that range."""
-    return F.pad(torch.linspace(1, MAX_SIGNAL, steps), (1, 0))
+    """r before and after each step. Little is decided below 1, and little changes above 4."""
+    return F.pad(torch.linspace(1, 4, steps), (1, 0))
 
 
 # ------------------------------------------------------------------------------------------------
@@ -343,6 +349,28 @@ def running_set(taken: list[int], needed: int, sampler: Sampler) -> range:
     return range(done, min(ready, done + sampler.buffer, needed))
 
 
+def schedule(draft: Draft, sampler: Sampler) -> Iterator[dict[range, list[int]]]:
+    """For each pass, the running sets and the stories that have each.
+
+    Blocks behind an END wait, and go on only if that guess changes. At lag 0 none waits.
+    """
+    taken = [[sampler.steps * given for given in draft.is_given] for _ in draft.y]
+    running: dict[range, list[int]] = {}
+    for passes in itertools.count():
+        if is_fresh := not running or passes % patience(draft.y) == 0:
+            lengths = draft.lengths(same=sampler.compile)  # in blocks
+        running = {}
+        for story, (steps, length) in enumerate(zip(taken, lengths, strict=True)):
+            waits = sampler.lag or length <= steps.count(sampler.steps)
+            if blocks := running_set(steps, length if waits else len(steps), sampler):
+                running.setdefault(blocks, []).append(story)
+                steps[blocks.start : blocks.stop] = [steps[i] + 1 for i in blocks]
+        if running:
+            yield running
+        elif is_fresh:
+            return
+
+
 def denoise(
     scaffolder: Scaffolder,
     template: Template,
@@ -351,44 +379,43 @@ def denoise(
     rng: torch.Generator,
 ) -> Iterator[Draft]:
     """Turn noise into scaffolds. Yields the draft as it starts, and again after every pass."""
-    block, levels = scaffolder.config.block, signal_levels(sampler.steps).to(rng.device)
-    words, draft = scaffolder.candidates(limits.words), Draft(template, scaffolder.config)
+    words = scaffolder.candidates(limits.words)
+    draft = Draft(template, limits.words, signal_levels(sampler.steps), scaffolder.config)
     network = BlockBuffer(scaffolder, template, words, sampler)
-    is_given = (template.pinned != PAD).unflatten(1, (-1, block)).all(2).all(0)
-    taken = (sampler.steps * is_given.cumprod(0)).tolist()  # the steps that each block has taken
-    needed, live = len(taken), network.live  # `live` are the stories that are not finished
     yield draft
 
-    while blocks := running_set(taken, needed, sampler):
-        active = slice(blocks.start * block, blocks.stop * block)
-        step = torch.tensor([taken[i] for i in blocks for _ in range(block)], device=rng.device)
-        y, r, next_r = draft.y[live, active], levels[step], levels[step + 1]  # (B, N, E), (N,)
-        (context, forecast), guess = network(draft, active), draft.guess[live]
-        context = context + sampler.guidance * advice(forecast, guess, active, r)
-        context = context @ words.table.T + limits.bans[limits.kind[live, active]]  # (B, N, V)
-        epsilon = sampler.noise * torch.randn(y.shape, generator=rng, device=rng.device)
-        if not sampler.plain:
-            context -= repeat_penalty(guess, active, limits.words)
-            context -= quote_penalty(guess, active, limits.words, r)
-            epsilon = fading(r) * epsilon
-
-        u_hat = (context + words.evidence(y)).softmax(-1) @ words.u  # (B, N, E)
-        y = reverse_step(y, u_hat, r, next_r, epsilon)
-        draft.update(live, active, y, next_r, context + words.evidence(y), limits.words)
-        for i in blocks:
-            taken[i] += 1
+    for passes, running in enumerate(schedule(draft, sampler)):
+        if sampler.plain or passes == 0:
+            epsilon = sampler.noise * torch.randn(draft.y.shape, generator=rng, device=rng.device)
+        for blocks, stories in running.items():
+            rows, active = at = draft.locate(stories, blocks)
+            y, r, next_r, guess = draft.y[at], draft.r(at), draft.r(at, 1), draft.guess[rows]
+            context, forecast = network(draft, stories, at)
+            context = context + sampler.guidance * advice(forecast, guess, active, r)
+            logits = words.logits(context, y) + limits.bans[limits.kind[at]]  # (B, N, V)
+            if sampler.plain:
+                next_y = reverse_step(y, logits.softmax(-1) @ words.u, r, next_r, epsilon[at])
+            else:
+                logits -= repeat_penalty(guess, active, limits.words)
+                logits -= quote_penalty(guess, active, limits.words, r)
+                next_y = steady_step(logits.softmax(-1) @ words.u, next_r, epsilon[at])
+            draft.update(at, next_y, logits + (next_y - y) @ words.u.T)  # with the new evidence
         yield draft
-
-        # Blocks behind an END wait, and go on only if that guess changes.
-        lengths = ((draft.guess[live] == END).cumsum(1) == 0).sum(1) // block + 1  # (B,) in blocks
-        live = network.keep(lengths > taken.count(sampler.steps))
-        needed = min(int(lengths.max()), len(taken)) if sampler.lag or not len(live) else needed
 
 
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-QUOTE_PENALTY, REPEAT_PENALTY, RECENT = 17.0, 0.35, 32
+QUOTE_PENALTY, REPEAT_PENALTY, RECENT = 21.0, 0.35, 32
+
+
+def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
+    """Noise the newest guess afresh, with less noise than in training, and always the same ε.
+
+    A DDPM's y keeps every early guess, and its late noise tips a slot when the neighbours can no
+    longer follow. Here ε is a slot's lasting taste, and the passes seek a plan that suits them all.
+    """
+    return next_r[..., None] ** 2 * u_hat + next_r[..., None].sqrt() * epsilon
 
 
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
@@ -401,48 +428,25 @@ def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
     known = ((guess != PAD) & (guess != END))[:, : active.stop, None]  # (B, K, 1)
     topic = (forecast * known).sum(1, keepdim=True) / known.sum(1, keepdim=True)
     particular = F.pad((forecast - topic) * known, (0, 0, 1, 0))  # each slot's goes to the next
-    return (r / MAX_SIGNAL)[:, None] * particular[:, active]
-
-
-def fading(r: Tensor) -> Tensor:
-    """Early noise varies a story. Late noise tips a slot when its neighbours cannot follow."""
-    return (1 - r / MAX_SIGNAL)[:, None]
+    return (r / MAX_SIGNAL)[..., None] * particular[:, active]
 
 
 def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
     """(B, N, V). Each use of a word makes it likelier, and with little noise that runs away."""
     recent = F.pad(guess, (RECENT, 0)).unfold(1, RECENT, 1)[:, active]  # (B, N, RECENT)
     column = torch.searchsorted(words, recent.contiguous()).clamp(max=len(words) - 1)
-    is_mark = torch.isin(recent, torch.tensor([*SENTENCE_ENDS, OPEN_QUOTE], device=guess.device))
-    uses = ((words[column] == recent) & ~is_mark).float()
-    return uses.new_zeros(*uses.shape[:2], len(words)).scatter_add_(
-        2, column, REPEAT_PENALTY * uses
-    )
+    counts = (words[column] == recent) & ~is_among(recent, (*SENTENCE_ENDS, OPEN_QUOTE))
+    penalty = torch.zeros(*recent.shape[:2], len(words), device=guess.device)
+    return penalty.scatter_add_(2, column, REPEAT_PENALTY * counts)
 
 
 def quote_penalty(guess: Tensor, active: slice, words: Tensor, r: Tensor) -> Tensor:
     """(B, N, V). Turn slots from a mark that the guesses before them rule out, while they can."""
     slots = torch.arange(guess.shape[1], device=guess.device)
     opened, closed = (((guess == m) * slots).cummax(1).values for m in (OPEN_QUOTE, CLOSE_QUOTE))
-    is_open = F.pad(opened > closed, (1, 0))[:, active, None]  # (B, N, 1) before each slot
-    is_wrong = torch.where(is_open, (words == OPEN_QUOTE) | (words == END), words == CLOSE_QUOTE)
-    return QUOTE_PENALTY * (r / MAX_SIGNAL)[:, None] * is_wrong
-
-
-def pair_quotes(slots: Sequence[Sequence[tuple[int, float]]]) -> list[int]:
-    """Of each slot's (word, log probability), the likeliest sequence whose quote marks pair.
-
-    Slots decide side by side, so their likeliest words need not. This is Viterbi's algorithm.
-    """
-    best: dict[bool, tuple[float, list[int]]] = {False: (0.0, [])}  # is a quote open? -> the best
-    for options in slots:
-        before, best = best, {}
-        for (is_open, (total, path)), (word, score) in itertools.product(before.items(), options):
-            misplaced = word == (OPEN_QUOTE if is_open else CLOSE_QUOTE)  # a user may insist
-            state = word == OPEN_QUOTE or (is_open and word != CLOSE_QUOTE)
-            longer = total + score - 1000 * misplaced, [*path, word]
-            best[state] = max(best.get(state, longer), longer)
-    return best[False][1] if False in best else [*best[True][1], CLOSE_QUOTE]
+    is_open = F.pad(opened > closed, (1, 0))[:, active]  # (B, N) before each slot
+    is_wrong = torch.stack([words == CLOSE_QUOTE, (words == OPEN_QUOTE) | (words == END)])
+    return QUOTE_PENALTY * (r / MAX_SIGNAL)[..., None] * is_wrong.float()[is_open.long()]
 
 
 # ------------------------------------------------------------------------------------------------
@@ -472,7 +476,7 @@ def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inpu
                           .      She    saw   a        is "One day". Each later sentence starts
                           .      It     was            from the mark that ends the one before.
     """
-    index, is_end = torch.arange(words.shape[1]), torch.isin(words, torch.tensor(SENTENCE_ENDS))
+    index, is_end = torch.arange(words.shape[1]), is_among(words, SENTENCE_ENDS)
     sentence = is_end.cumsum(1)
     column = index - (index * is_end).cummax(1).values
     last_given = prompt_length[:, None] - 1
@@ -537,32 +541,13 @@ class Filler(nn.Module):
         return mean(cross_entropy(logits, self.column[targets]), targets != PAD)
 
 
-@dataclass
-class Sentence:
-    """A sentence while it is being written: its next input, and its pattern so far."""
+class Sentences(NamedTuple):
+    """The S sentences after each story's prompt, while they are written."""
 
-    word: int
-    cursor: int
-    position: int
-    pattern: list[int] = field(default_factory=list)
-
-    def is_open(self) -> bool:
-        return not self.pattern or self.word not in SENTENCE_ENDS
-
-    def append(self, choice: int, scaffold: Sequence[int]) -> None:
-        if len(self.pattern) >= MAX_SENTENCE or scaffold[self.cursor] == END:
-            choice = BLANK
-        self.pattern.append(choice)
-        self.word = scaffold[self.cursor] if choice == BLANK else choice
-        self.cursor += choice == BLANK
-        self.position += 1
-
-
-def start_sentences(scaffold: Sequence[int], first: Sentence) -> list[Sentence]:
-    """The prompt's last sentence goes on, and a new one starts from each later sentence end."""
-    ends = [i for i in range(first.cursor, len(scaffold) - 1) if scaffold[i] in SENTENCE_ENDS]
-    numbered = enumerate(ends, first.position // STRIDE + 1)
-    return [first, *(Sentence(scaffold[i], i + 1, s * STRIDE) for s, i in numbered)]
+    word: Tensor  # (B, S) the last word, or PAD once the sentence has ended
+    cursor: Tensor  # (B, S) as in Inputs
+    position: Tensor  # (B, S)
+    pattern: Tensor  # (B, S, passes) what the filler has said
 
 
 def write(
@@ -571,24 +556,30 @@ def write(
     scaffolds: list[list[int]],
     sampler: Sampler,
     rng: torch.Generator,
-) -> Iterator[list[list[Sentence]]]:
-    """Yield the sentences that follow the prompt in each story, after every pass."""
+) -> Iterator[Sentences]:
+    """Write around the scaffolds. Yields the sentences after every pass."""
     network = SentenceBuffer(filler, scaffolds, sampler)
-    stories = list(map(start_sentences, scaffolds, network.read_prompts(prompts)))
+    word, cursor, position, pattern = sentences = network.start(prompts, scaffolds)
     if max(map(len, prompts)) > 1:  # reading them took a pass
-        yield stories
-    while any(rows := [[s for s in story if s.is_open()] for story in stories]):
-        logits = network(rows)  # (B, sentences, fillers), of the stories that are not finished
-        choices = filler.fillers[pick(logits, sampler.temperature, rng)].tolist()
-        for i, chosen in zip(network.live, choices, strict=True):
-            for sentence, choice in zip(rows[i], chosen, strict=False):
-                sentence.append(choice, scaffolds[i])
-        yield stories
+        yield sentences
+
+    while at := network.find_open(word, passes=pattern.shape[2]):
+        logits = network(word[at], cursor[at], position[at])
+        choice, keyword = torch.zeros_like(word), network.scaffold.gather(1, cursor)
+        choice[at] = filler.fillers[pick(logits, sampler.temperature, rng)]
+        must_end = (keyword == END) | (pattern.shape[2] >= MAX_SENTENCE)
+        choice = choice.masked_fill(must_end, BLANK).masked_fill(word == PAD, PAD)
+
+        word = keyword.where(choice == BLANK, choice)
+        word = word.masked_fill(is_among(word, SENTENCE_ENDS), PAD)
+        cursor, position = cursor + (choice == BLANK), position + 1
+        pattern = torch.cat([pattern, choice[..., None]], 2)
+        yield Sentences(word, cursor, position, pattern)
 
 
 def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
     """Sample from softmax(logits / temperature). At temperature 0 that is the likeliest word."""
-    total = (logits / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
+    total = (logits.float() / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
     chance = 1 - torch.rand(*logits.shape[:-1], 1, generator=rng, device=logits.device)
     return torch.searchsorted(total, chance * total[..., -1:])[..., 0]
 
@@ -656,7 +647,7 @@ class Layer(nn.Module):
         k, v = self.attention.keys_and_values(h, rotation)
         if cached is not None:  # store these among the earlier passes', and attend to them all
             keys, values, places = cached
-            k = keys.index_copy_(2, places, k)[:, :, : mask.shape[-1]]
+            k = keys.index_copy_(2, places, k.to(v.dtype))[:, :, : mask.shape[-1]]
             v = values.index_copy_(2, places, v)[:, :, : mask.shape[-1]]
         x = x + self.attention(h, rotation, k, v, mask)
         return x + self.down(F.relu(self.up(norm(x))).square())
@@ -683,6 +674,28 @@ def mean(values: Tensor, counts: Tensor) -> Tensor:
     return (values * counts).sum() / counts.sum().clamp(min=1)
 
 
+def is_among(ids: Tensor, wanted: Sequence[int]) -> Tensor:
+    return (ids[..., None] == upload(wanted, ids.device)).any(-1)
+
+
+def upload(values: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor(values).to(device, non_blocking=True)  # the host need not wait for a GPU
+
+
+def precision(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:
+    is_half = enabled and precision(device) == torch.bfloat16
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, is_half)
+
+
 def pad(rows: Sequence[Sequence[int]], length: int = 0, multiple: int = 1) -> Tensor:
     """Lists of ids as one (B, length) tensor, which is widened to fit the longest."""
     length = math.ceil(max(length, *map(len, rows)) / multiple) * multiple
@@ -702,28 +715,38 @@ class Batch(NamedTuple):
 # B. What the two loops keep between passes
 
 
+At = tuple[Tensor | slice, slice]  # some stories, and a run of their slots
+
+
+def patience(batch: Tensor) -> int:
+    """Passes between two looks at what has ended. A look makes the host wait for a GPU."""
+    return 1 if len(batch) == 1 or batch.device == torch.device("cpu") else 4
+
+
 class Cache:
     """Every layer's keys and values, (B, H, capacity, D/H) each."""
 
     def __init__(self, network: Any, stories: int):
-        heads, weight = network.config.heads, network.word_table.weight
+        heads, layer = network.config.heads, network.layers[0].attention
+        empty = layer.key_value(layer.out.weight[:0])  # has the precision that is in use
         shape = stories, heads, 0, network.config.width // heads
-        self.tensors = [weight.new_zeros(shape) for _ in range(2 * len(network.layers))]
+        self.tensors = [empty.new_zeros(shape) for _ in range(2 * len(network.layers))]
 
     def reserve(self, start: int, count: int, multiple: int = 64) -> int:
         """Send the next pass's keys and values to `count` places from `start` on. The capacity."""
         self.places = torch.arange(start, start + count, device=self.tensors[0].device)
         if (missing := start + count - self.tensors[0].shape[2]) > 0:
-            for i, tensor in enumerate(self.tensors):
-                self.tensors[i] = F.pad(tensor, (0, 0, 0, missing + -missing % multiple))
+            more = 0, 0, 0, missing + -missing % multiple
+            self.tensors = [F.pad(tensor, more) for tensor in self.tensors]
         return self.tensors[0].shape[2]
 
     def layer(self, i: int) -> tuple[Tensor, Tensor, Tensor]:
         return self.tensors[2 * i], self.tensors[2 * i + 1], self.places
 
-    def keep(self, rows: Any) -> None:
-        for i, tensor in enumerate(self.tensors):
-            self.tensors[i] = tensor[rows]
+    def select(self, rows: Tensor | slice) -> Cache:
+        part = copy.copy(self)
+        part.tensors = [tensor[rows] for tensor in self.tensors]
+        return part
 
 
 @functools.cache
@@ -734,8 +757,10 @@ def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
 def run(network: nn.Module, compile: bool, *arguments: Any) -> Any:
     if not compile:
         return network(*arguments)
+    forward = compiled(type(network).forward)
     try:
-        return compiled(type(network).forward)(network, *arguments)
+        with torch._dynamo.config.patch(cache_size_limit=64):  # one for each shape
+            return forward(network, *arguments)
     except torch._dynamo.exc.TorchDynamoException as error:
         raise ValueError(f"cannot compile: {first_line(error)}") from error
 
@@ -743,34 +768,65 @@ def run(network: nn.Module, compile: bool, *arguments: Any) -> Any:
 class Draft:
     """The scaffolds while they are denoised. Each slot keeps its few likeliest words."""
 
-    def __init__(self, template: Template, config: Config):
+    def __init__(self, template: Template, words: Tensor, levels: Tensor, config: Config):
         self.pinned = pinned = template.pinned  # (B, K)
+        self.words, self.levels, self.block = words, levels.to(pinned.device), config.block
+        self.is_given = (
+            (pinned != PAD).unflatten(1, (-1, self.block)).all(2).all(0).cumprod(0).tolist()
+        )
         self.y = torch.zeros(*pinned.shape, config.diffusion_width, device=pinned.device)
-        self.r = torch.zeros(pinned.shape[1], device=pinned.device)
+        self.steps = torch.zeros_like(pinned)
         self.options = pinned[..., None].repeat(1, 1, 4)  # PAD in a block that is not begun
         self.scores = torch.zeros(self.options.shape, device=pinned.device)  # log probabilities
         self.guess = self.options[..., 0]
 
-    def update(
-        self, live: Tensor, active: slice, y: Tensor, r: Tensor, logits: Tensor, words: Tensor
-    ) -> None:
-        scores, best = logits.log_softmax(-1).topk(min(4, len(words)))
-        pinned, top = self.pinned[live, active, None], slice(best.shape[-1])
-        self.y[live, active], self.r[active] = y, r
-        self.options[live, active, top] = words[best].where(pinned == PAD, pinned)
-        self.scores[live, active, top] = scores.where(pinned == PAD, 0)
+    def r(self, at: Any, steps_on: int = 0) -> Tensor:
+        return self.levels[self.steps[at] + steps_on]
+
+    def lengths(self, same: bool) -> list[int]:
+        """The blocks up to each story's first END. A fixed shape needs the same for all."""
+        ends = ((self.guess == END).cumsum(1) == 0).sum(1) // self.block + 1
+        return (ends.max().expand_as(ends) if same else ends).clamp(max=len(self.is_given)).tolist()
+
+    def locate(self, stories: list[int], blocks: range) -> At:
+        rows = slice(None) if len(stories) == len(self.y) else upload(stories, self.y.device)
+        return rows, slice(blocks.start * self.block, blocks.stop * self.block)
+
+    def update(self, at: At, y: Tensor, logits: Tensor) -> None:
+        scores, best = logits.log_softmax(-1).topk(min(4, len(self.words)))
+        pinned, top = self.pinned[at][..., None], (*at, slice(best.shape[-1]))
+        self.y[at] = y
+        self.steps[at] += 1
+        self.options[top] = self.words[best].where(pinned == PAD, pinned)
+        self.scores[top] = scores.where(pinned == PAD, 0)
 
 
 def commit(draft: Draft) -> list[list[int]]:
     """Each story's keywords up to its first END, as whole sentences with paired quote marks."""
     scaffolds = []
-    scores = draft.scores.masked_fill((draft.options == PAD) | (draft.options == END), -math.inf)
+    scores = draft.scores.masked_fill(is_among(draft.options, (PAD, END)), -math.inf)
     for options, logp in zip(draft.options.tolist(), scores.tolist(), strict=True):
         length = [*(best for best, *_ in options), END].index(END)
         slots = [zip(*slot, strict=True) for slot in zip(options[:length], logp, strict=False)]
         scaffold = pair_quotes([[(w, p) for w, p in slot if p > -math.inf] for slot in slots])
         scaffolds.append(scaffold + [PERIOD] * (scaffold[-1] not in SENTENCE_ENDS) + [END])
     return scaffolds
+
+
+def pair_quotes(slots: Sequence[Sequence[tuple[int, float]]]) -> list[int]:
+    """Of each slot's (word, log probability), the likeliest sequence whose quote marks pair.
+
+    Slots decide side by side, so their likeliest words need not. This is Viterbi's algorithm.
+    """
+    best: dict[bool, tuple[float, list[int]]] = {False: (0.0, [])}  # is a quote open? -> the best
+    for options in slots:
+        before, best = best, {}
+        for (is_open, (total, path)), (word, score) in itertools.product(before.items(), options):
+            misplaced = word == (OPEN_QUOTE if is_open else CLOSE_QUOTE)  # a user may insist
+            state = word == OPEN_QUOTE or (is_open and word != CLOSE_QUOTE)
+            longer = total + score - 1000 * misplaced, [*path, word]
+            best[state] = max(best.get(state, longer), longer)
+    return best[False][1] if False in best else [*best[True][1], CLOSE_QUOTE]
 
 
 class BlockBuffer:
@@ -783,83 +839,95 @@ class BlockBuffer:
     def __init__(self, network: Scaffolder, template: Template, words: Candidates, how: Sampler):
         self.network, self.words, self.hints = network, words, network.hints(template)
         self.forecast = torch.zeros_like(self.hints)  # (B, K, D)
-        self.live = torch.arange(len(self.hints), device=self.hints.device)
-        self.cache, self.cached = Cache(network, len(self.live)), 0
+        self.cache, self.cached = Cache(network, len(self.hints)), [0] * len(self.hints)
         blocks = min(how.buffer, math.ceil(how.steps / how.lag) if how.lag else MAX_SLOTS)
         self.room = min(blocks * network.config.block, MAX_SLOTS) if how.compile else 0
 
-    def __call__(self, draft: Draft, active: slice) -> tuple[Tensor, Tensor]:
+    def __call__(self, draft: Draft, stories: list[int], at: At) -> tuple[Tensor, Tensor]:
         """The context of the active slots, (B, N, D), and every forecast so far."""
-        config, live, start = self.network.config, self.live[:, None], self.cached
-        stop = max(active.stop, active.start + self.room)
-        noisy = torch.arange(active.start, stop, device=live.device)
+        (rows, active), start = at, min(self.cached[story] for story in stories)
+        config, stop = self.network.config, max(active.stop, active.start + self.room)
+        noisy = torch.arange(active.start, stop, device=draft.y.device)
         if self.room:  # the clean copy also has room for a block that has just finished
             stop = max(stop, start + self.room + config.block)
-        clean = torch.arange(stop, device=live.device)
+        clean = torch.arange(stop, device=noisy.device)
         mask = scaffolder_mask(clean, noisy, torch.full_like(noisy, active.start)[None], config)
         slots, mask = torch.cat([clean[start:], noisy]), mask[:, :, start:]
+        capacity = self.cache.reserve(
+            start, len(slots), 2 * self.room + MAX_SLOTS if self.room else 64
+        )
         if self.room:
-            capacity = self.cache.reserve(start, len(slots), 2 * self.room + MAX_SLOTS)
             mask = F.pad(mask, (0, capacity - mask.shape[-1]), value=-math.inf)
-        else:
-            self.cache.reserve(start, len(slots))
 
-        read = slots.clamp(max=len(draft.r) - 1)  # idle slots may lie past the last
-        clean, noisy = read.split([stop - start, len(noisy)])
-        y, r = draft.y[live, noisy], draft.r[noisy].expand(len(live), -1)
-        inputs = draft.guess[live, clean], y, r, draft.pinned[live, noisy], slots
-        rest = self.hints[live, read], mask, self.words, self.cache
+        read = slots.clamp(max=draft.y.shape[1] - 1)  # idle slots may lie past the last
+        row = rows if isinstance(rows, slice) else rows[:, None]
+        clean_at, noisy_at = ((row, part) for part in read.split([stop - start, len(noisy)]))
+        inputs = draft.guess[clean_at], draft.y[noisy_at], draft.r(noisy_at), draft.pinned[noisy_at]
+        rest = slots, self.hints[row, read], mask, self.words, (cache := self.cache.select(rows))
         context, forecast = run(self.network, self.room > 0, *inputs, *rest)
-        self.forecast[self.live, start : active.stop] = forecast[:, : active.stop - start]
-        self.cached = active.start
-        return context[:, : active.stop - active.start], self.forecast[self.live, : active.stop]
 
-    def keep(self, goes_on: Tensor) -> Tensor:
-        """Drop the finished stories. A fixed shape keeps them until all are."""
-        if not (goes_on.any() if self.room else goes_on.all()):
-            self.live = self.live[goes_on]
-            self.cache.keep(goes_on)
-        return self.live
+        for whole, part in zip(self.cache.tensors, cache.tensors, strict=True):
+            whole[rows, :, start : active.start] = part[:, :, start : active.start]
+        for story in stories:
+            self.cached[story] = active.start
+        self.forecast[rows, start : active.stop] = forecast[:, : active.stop - start].float()
+        return context[:, : active.stop - active.start], self.forecast[rows, : active.stop]
 
 
 class SentenceBuffer:
     """Runs the filler on the last word of each open sentence, and caches the earlier words."""
 
     def __init__(self, network: Filler, scaffolds: list[list[int]], how: Sampler):
-        self.network, self.fixed, self.device = network, how.compile, network.fillers.device
+        self.network, self.fixed, device = network, how.compile, network.fillers.device
         # To be compiled, the slots, sentences and cache come in multiples of these.
-        slots, self.sentences, self.places = (128, 16, 512) if self.fixed else (1, 1, 128)
-        self.memory = network.read(pad(scaffolds, multiple=slots).to(self.device))
-        self.live, self.cache = list(range(len(scaffolds))), Cache(network, len(scaffolds))
-        self.banned = torch.where((network.fillers == PAD) | (network.fillers == UNK), -math.inf, 0)
+        slots, self.sentences, self.places = (128, 16, 512) if self.fixed else (1, 1, 64)
+        self.scaffold = pad([[*scaffold, PAD] for scaffold in scaffolds], 0, slots).to(device)
+        self.memory, self.cache = network.read(self.scaffold), Cache(network, len(scaffolds))
+        self.live = torch.arange(len(scaffolds), device=device)  # the unfinished stories
+        self.banned = torch.where(is_among(network.fillers, (PAD, UNK)), -math.inf, 0)
 
-    def read_prompts(self, prompts: list[list[int]]) -> list[Sentence]:
-        """Cache all but each prompt's last word, which starts the sentence that is returned."""
+    def start(self, prompts: list[list[int]], scaffolds: list[list[int]]) -> Sentences:
+        """Cache the prompts. Their last sentences go on, and one starts from each later end."""
         words, lengths = pad(prompts), torch.tensor(list(map(len, prompts)))
         given = filler_inputs(words, ~torch.isin(words, self.network.fillers.cpu()), lengths)
-        inputs = Inputs(*(part.to(self.device) for part in given))
+        inputs = Inputs(*(part.to(self.live.device) for part in given))
         self.seen = (inputs.word != PAD) & (inputs.turn < 0)  # (B, cached) what the cache holds
         if words.shape[1] > 1:
             self.cache.reserve(0, words.shape[1], self.places)
             self.network(inputs, self.memory, filler_mask(inputs), self.cache)
-        last = torch.stack(given[:3], -1)[range(len(prompts)), lengths - 1]
-        return [Sentence(*row) for row in last.tolist()]
 
-    def __call__(self, sentences: list[list[Sentence]]) -> Tensor:
-        kept = [row for row, i in enumerate(self.live) if sentences[i] or self.fixed]
-        if len(kept) < len(self.live):  # drop the finished stories
-            ahead, layers, mask, table = self.memory
-            layers = [(k[kept], v[kept]) for k, v in layers]
-            self.memory, self.seen = Memory(ahead[kept], layers, mask[kept], table), self.seen[kept]
-            self.live = [self.live[row] for row in kept]
-            self.cache.keep(kept)
-        rows = [sentences[i] for i in self.live]
-        word, cursor, position = (
-            pad([[getattr(s, name) for s in row] for row in rows], 1, self.sentences).to(
-                self.device
-            )
-            for name in ("word", "cursor", "position")
-        )
+        last, stories = torch.stack(given[:3], -1)[range(len(prompts)), lengths - 1].tolist(), []
+        for (word, cursor, position), scaffold in zip(last, scaffolds, strict=True):
+            ends = [i for i in range(cursor, len(scaffold) - 1) if scaffold[i] in SENTENCE_ENDS]
+            numbered = enumerate(ends, position // STRIDE + 1)
+            later = [(scaffold[i], i + 1, number * STRIDE) for number, i in numbered]
+            stories.append(zip((word, cursor, position), *later, strict=True))
+        parts = [
+            pad(part, 0, self.sentences).to(self.live.device) for part in zip(*stories, strict=True)
+        ]
+        return Sentences(parts[0], parts[1], parts[2], parts[0].new_zeros(*parts[0].shape, 0))
+
+    def find_open(self, word: Tensor, passes: int) -> tuple[Tensor, Tensor] | None:
+        """An index that takes in every open sentence, and few others. Finished stories leave."""
+        if passes % patience(word) == 0:
+            counts = (word[self.live] != PAD).sum(1).tolist()
+            if not any(counts):
+                return None
+            if not all(counts) and not self.fixed:
+                kept = upload([row for row, count in enumerate(counts) if count], word.device)
+                ahead, layers, mask, table = self.memory
+                layers = [(k[kept], v[kept]) for k, v in layers]
+                self.memory = Memory(ahead[kept], layers, mask[kept], table)
+                self.live, self.seen, self.cache = (
+                    self.live[kept],
+                    self.seen[kept],
+                    self.cache.select(kept),
+                )
+            open_first = (word[self.live] == PAD).int().argsort(stable=True)
+            self.columns = open_first[:, : max(counts) + -max(counts) % self.sentences]
+        return self.live[:, None], self.columns
+
+    def __call__(self, word: Tensor, cursor: Tensor, position: Tensor) -> Tensor:
         capacity = self.cache.reserve(self.seen.shape[1], word.shape[1], self.places)
         self.seen = torch.cat([self.seen, word != PAD], 1)
         mask = F.pad(self.seen, (0, self.fixed * (capacity - self.seen.shape[1])))[:, None, None]
@@ -1053,13 +1121,16 @@ class Request:
             is_unended = self.id([*opening, *words][-1]) not in SENTENCE_ENDS
             body = self.limit_blanks(words + ["."] * bool(ending and is_unended), scaffold, choices)
         else:
-            body = self.spread(wanted, len(opening) + len(closing), chance)
+            body = self.spread(self.foreshadow(wanted, chance), len(opening) + len(closing), chance)
         self.places: list[Place] = [*opening, *body, *closing]
         self.ending_slot = len(opening) + len(body) if ending else None
         self.is_whole = bool(pattern or plan or ending)  # or else the model chooses the length
 
     def id(self, word: str) -> int:
         return self.stand_ins.get(word) or self.vocabulary.closest(word)
+
+    def word(self, i: int) -> str:
+        return {j: name for name, j in self.stand_ins.items()}.get(i, self.vocabulary.words[i])
 
     def is_slot(self, word: str) -> bool:
         return self.vocabulary.is_keyword[self.id(word)]
@@ -1082,6 +1153,14 @@ class Request:
             places[i] = allowed
         return places
 
+    def foreshadow(self, wanted: list[str], chance: random.Random) -> list[str]:
+        """Real stories bring up most of their ending's nouns earlier, so we want some of those."""
+        wanted, given = list(wanted), {*self.prompt_ids, *map(self.id, wanted)}
+        for i in self.wanted:
+            if i not in given and chance.random() < 0.5:
+                wanted.insert(chance.randint(0, len(wanted)), self.word(i))
+        return wanted
+
     def spread(self, wanted: list[str], given: int, chance: random.Random) -> list[Place]:
         """Free places, with the wanted words in order at random ones."""
         span = min(max(TYPICAL_SLOTS - given, 2 * MAX_WANTED), MAX_SLOTS - given - 2 * MIN_SLOTS)
@@ -1103,13 +1182,12 @@ class Request:
 
     def spell_scaffold(self, scaffold: Sequence[int]) -> list[str]:
         """Ids as words, with typed words and unknown names as the user spelled them."""
-        names = {i: name for name, i in self.stand_ins.items()}
-        words = [names.get(i, self.vocabulary.words[i]) for i in scaffold]
+        words = list(map(self.word, scaffold))
         for slot, place in enumerate(self.places[: len(words)]):
             words[slot] = place if isinstance(place, str) else words[slot]
         return words
 
-    def pieces(self, keywords: list[str], sentences: Sequence[Sentence]) -> list[tuple[str, bool]]:
+    def pieces(self, keywords: list[str], pattern: list[int]) -> list[tuple[str, bool]]:
         """What was typed, unchanged, with what the model added: (piece, is it a keyword?)."""
         start = sum(map(self.is_slot, self.prompt_words))
         if self.pattern:
@@ -1120,11 +1198,8 @@ class Request:
                 pieces.append((self.vocabulary.recase(keywords[start + slot], before), True))
                 pieces.append((after, False))
         else:
-            pattern = [i for sentence in sentences for i in sentence.pattern]
-            pieces = [
-                (self.prompt, False),
-                *self.merge(keywords[start : self.ending_slot], pattern),
-            ]
+            coming = keywords[start : self.ending_slot]
+            pieces = [(self.prompt, False), *self.merge(coming, pattern)]
         if self.ending:
             pieces.append((join("".join(t for t, _ in pieces), self.ending) + self.ending, False))
         return pieces
@@ -1273,31 +1348,35 @@ class Progress:
     def planned(self, draft: Draft) -> None:
         self.passes += 1
         if self.watch and self.passes:
-            shown = int(draft.r.nonzero().max()) + 1
-            guess = [END if i == PAD else i for i in draft.guess[0, :shown].tolist()]
-            sure = draft.scores[0, :shown, 0].exp().tolist()
+            shown = 0, slice(int(draft.steps[0].nonzero().max()) + 1)
+            guess = [END if i == PAD else i for i in draft.guess[shown].tolist()]
+            sure = draft.scores[shown][:, 0].exp().tolist()
             slots = Slots(zip(self.request.spell_scaffold(guess), sure, strict=True))
-            slots.r = draft.r[:shown].tolist()
-            self.watch("scaffolder", slots)
+            slots.r = draft.r(shown).tolist()
+            with autocast(draft.y.device, enabled=False):
+                self.watch("scaffolder", slots)
 
-    def filled(self, scaffold: list[int], sentences: list[Sentence]) -> None:
+    def filled(self, scaffold: list[int], sentences: Sentences) -> None:
         self.passes += 1
         if self.watch:
             keywords, known = self.request.spell_scaffold(scaffold), self.request.vocabulary.words
             parts = []
-            for sentence in sentences:
-                coming = iter(keywords[sentence.cursor - sentence.pattern.count(BLANK) :])
-                words = [next(coming) if i == BLANK else known[i] for i in sentence.pattern]
-                parts.append(("".join(spell(words)), float(not sentence.is_open())))
-            self.watch("filler", parts)
+            for word, cursor, _, said in zip(*(p[0].tolist() for p in sentences), strict=True):
+                if cursor:  # the rest is padding
+                    coming = iter(keywords[cursor - said.count(BLANK) :])
+                    words = [next(coming) if i == BLANK else known[i] for i in said]
+                    parts.append(("".join(spell(words)), float(word == PAD)))
+            with autocast(sentences.word.device, enabled=False):
+                self.watch("filler", parts)
 
     def stories(
-        self, requests: list[Request], scaffolds: list[list[int]], written: list[list[Sentence]]
+        self, requests: list[Request], scaffolds: list[list[int]], sentences: Sentences | None
     ) -> list[Story]:
+        patterns = sentences.pattern.flatten(1).tolist() if sentences else [[]] * len(requests)
         ms, stories = 1000 * (time.perf_counter() - self.started) / len(requests), []
-        for request, scaffold, sentences in zip(requests, scaffolds, written, strict=True):
+        for request, scaffold, pattern in zip(requests, scaffolds, patterns, strict=True):
             words = request.spell_scaffold(scaffold)
-            pieces = request.pieces(words, sentences)
+            pieces = request.pieces(words, [i for i in pattern if i != PAD])
             words = words[: len(request.places)] if request.is_whole else words
             shown = [re.sub("^[“”]$", '"', word) for word in words if word not in UNPRINTED]
             stories.append(Story("".join(p for p, _ in pieces), shown, self.passes, ms, pieces))

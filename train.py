@@ -93,7 +93,7 @@ class Trainer:
     """Optimises a module that maps a batch to (the loss, the losses to report)."""
 
     def __init__(self, model: nn.Module, device: torch.device, lr: float):
-        self.model, self.device, self.dtype = model.to(device), device, precision(device)
+        self.model, self.device, self.dtype = model.to(device), device, sfdiff.precision(device)
         named = dict(model.named_parameters())
         body = [name for name in named if "layers" in name or "crosses" in name]
         tables = [name for name in named if "table" in name]
@@ -109,15 +109,14 @@ class Trainer:
 
     def backward(self, batch: Any) -> Tensor:
         self.model.zero_grad()
-        half = self.dtype == torch.bfloat16
         # On a CPU, attention as plain matrix products beats the fused bfloat16 kernel.
-        plain = half and self.device.type == "cpu"
+        plain = self.dtype == torch.bfloat16 and self.device.type == "cpu"
         torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(plain)
         try:
             with (
                 torch.compiler.set_stance("default" if self.compiled else "force_eager"),
                 sdpa_kernel(SDPBackend.MATH) if plain else contextlib.nullcontext(),
-                torch.autocast(self.device.type, torch.bfloat16, enabled=half),
+                sfdiff.autocast(self.device),
             ):
                 loss, reported = self.forward(to_device(batch, self.device))
             loss.backward()
@@ -183,15 +182,6 @@ class Muon(torch.optim.Optimizer):
             size = self.param_groups[0]["lr"] * max(1, rows / columns) ** 0.5
             for (matrix, _), update in zip(pairs, x.mT if rows > columns else x, strict=True):
                 matrix.mul_(1 - 0.05 * size).sub_(update, alpha=size)
-
-
-def precision(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware has it. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
 
 
 def tune_cpu() -> None:

@@ -19,7 +19,7 @@ from bench.report import Table
 from sfdiff import SFDiff
 
 HEADLINE, EXPERIMENT = 224, 64  # stories in a row of a table
-SCHEDULES = [(4, 1, 4), (8, 0, 16), (8, 1, 8), (8, 1, 4), (8, 8, 1)]
+SCHEDULES = [(4, 1, 4), (6, 0, 16), (6, 1, 6), (6, 1, 3), (6, 6, 1), (12, 1, 12)]
 
 
 def tell(model: SFDiff, asks: Sequence[dict[str, Any]], **sampler: Any) -> list[str]:
@@ -40,7 +40,7 @@ def matched_temperature(gpt: GPT, tasks: Sequence[Task], across: float) -> float
 @torch.inference_mode()
 def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> str:
     """The control without diffusion: the next-keyword head plans, and the same filler writes."""
-    scaffolder, device = model.scaffolder, model.scaffolder.log_prior.device
+    scaffolder, device = model.scaffolder, model.device
     request = sfdiff.Request(model.vocabulary, random.Random(seed), prompt)
     template, limits = sfdiff.lay_out([request], model.config.block, device)
     words, hints = scaffolder.candidates(limits.words), scaffolder.hints(template)
@@ -80,9 +80,9 @@ class Bench:
     def ours(self) -> list[str]:
         return self.prompted(self.model, HEADLINE)
 
-    @functools.cached_property
+    @property
     def few(self) -> list[str]:
-        return self.prompted(self.model)
+        return self.ours[:EXPERIMENT]
 
     @functools.cached_property
     def temperatures(self) -> dict[str, float]:
@@ -114,10 +114,12 @@ class Bench:
         """The sampling aids, switched off one at a time."""
         sets = {"defaults": self.few}
         sets["`--plain`"] = self.prompted(self.model, plain=True)
+        sets["`--plain --guidance 1 --noise 0.6`"] = self.prompted(
+            self.model, plain=True, guidance=1, noise=0.6
+        )
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
-        for name in ("fading", "repeat_penalty"):
-            with patch.object(sfdiff, name, return_value=float(name == "fading")):
-                sets[f"no `{name}`"] = self.prompted(self.model)
+        with patch.object(sfdiff, "repeat_penalty", return_value=0):
+            sets["no `repeat_penalty`"] = self.prompted(self.model)
         return [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
 
     def repairs(self) -> Table:

@@ -80,10 +80,13 @@ class GPT(nn.Module):
         stories = []
         for start in range(0, len(tasks), sfdiff.BATCH):
             batch = tasks[start : start + sfdiff.BATCH]
-            passes = list(itertools.islice(self.write(batch, start, temperature), limit))
+            with sfdiff.autocast(self.word_table.weight.device, enabled=len(batch) > 1):
+                passes = list(itertools.islice(self.write(batch, start, temperature), limit))
             for task, ids in zip(batch, zip(*passes, strict=True), strict=True):
-                words = task.words()  # with those that the vocabulary lacks, as SF-Diff prints them
-                story = [words.get(p, self.vocabulary.words[i]) for p, i in enumerate(ids, 1) if i]
+                given, story = task.words(), ["<begin>"]  # printed as SF-Diff's words are
+                for position, i in enumerate(filter(None, ids), 1):
+                    word = self.vocabulary.words[i]
+                    story.append(given.get(position) or self.vocabulary.recase(word, story))
                 stories.append("".join(sfdiff.spell(story)))
         return stories
 

@@ -14,7 +14,6 @@ import torch
 import torch.nn.functional as F
 
 import sfdiff
-import train
 
 JUDGE, SECOND_JUDGE = "HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"
 OPENING_TOKENS, OPENING_WORDS, SET_SIZE = 100, 80, 32
@@ -85,7 +84,7 @@ class Judge:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=train.precision(device))
+        self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=sfdiff.precision(device))
         self.model.to(device)
 
     @torch.inference_mode()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from bench.gpt import GPT, SHAPES, Task
 from bench.report import Table
 from sfdiff import SFDiff
 
-STORIES = 24
+STORIES = 15
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -51,8 +52,15 @@ def race(runners: dict[Any, Callable[[int], Any]], rounds: int) -> dict[Any, flo
     return {name: statistics.median(times) for name, times in ms.items()}
 
 
-def gpt_words(gpt: GPT, words: int, compile: bool, n: int, seed: int) -> list[list[int]]:
-    return list(gpt.write([Task(length=words)] * n, seed, 0.7, compile))
+def gpt_words(gpt: GPT, words: int, compile: bool, seed: int) -> list[list[int]]:
+    return list(gpt.write([Task(length=words)], seed, 0.7, compile))
+
+
+def on_all_cores(runner: Callable[[int], Any], i: int) -> None:
+    before = torch.get_num_threads()
+    torch.set_num_threads(os.cpu_count() or 1)
+    runner(i)
+    torch.set_num_threads(before)
 
 
 def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Table:
@@ -60,6 +68,12 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
 
     def tell(compile: bool, i: int) -> sfdiff.Story:
         return model.generate(prompts[i], seed=i, compile=compile)[0]
+
+    def tell_batch(seed: int) -> list[sfdiff.Story]:
+        return model.generate(n=32, seed=seed)
+
+    def gpt_batch(gpt: GPT, words: int, _: int) -> list[str]:
+        return gpt.tell([Task(length=words)] * 32, 0.7)
 
     stories = [tell(False, i) for i in range(STORIES)]
     added = [words_in(s.text) - words_in(p) + 1 for s, p in zip(stories, prompts, strict=False)]
@@ -69,21 +83,24 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
         ("SF-Diff", "compiled"): partial(tell, True),
     }
     for name, gpt in gpts.items():
-        runners[name, "eager"] = partial(gpt_words, gpt, words, False, 1)
-        runners[name, "compiled"] = partial(gpt_words, gpt, words, True, 1)
-        if train.precision(gpt.word_table.weight.device) == torch.bfloat16:
+        runners[name, "eager"] = partial(gpt_words, gpt, words, False)
+        runners[name, "compiled"] = partial(gpt_words, gpt, words, True)
+        if sfdiff.precision(gpt.word_table.weight.device) == torch.bfloat16:
             half = copy.deepcopy(gpt).bfloat16()
-            runners[name, "compiled, bfloat16"] = partial(gpt_words, half, words, True, 1)
+            runners[name, "compiled, bfloat16"] = partial(gpt_words, half, words, True)
+    for name in ("SF-Diff", *gpts):
+        runners[name, "eager, all cores"] = partial(on_all_cores, runners[name, "eager"])
     ms, rows = race(runners, STORIES), []
 
     for name, network in {"SF-Diff": model, **gpts}.items():
         if isinstance(network, GPT):
             passes, written = words, 32 * words
-            took = timed(partial(gpt_words, network, words, False, 32, 0))[0]
+            batch: Callable[[int], Any] = partial(gpt_batch, network, words)
         else:
-            took, batch = timed(partial(model.generate, n=32, seed=0))
             passes = round(statistics.median(story.passes for story in stories))
-            written = sum(words_in(story.text) for story in batch)
+            written = sum(words_in(story.text) for story in tell_batch(0))
+            batch = tell_batch
+        took = race({name: batch}, 1)[name]
         forms = {form: time for (owner, form), time in ms.items() if owner == name}
         fastest = min(forms, key=forms.__getitem__)
         rows.append(

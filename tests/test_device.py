@@ -44,10 +44,14 @@ class Remembering(Generator):
 
 
 class Placing(TorchFunctionMode):
+    waits = 0  # times that the host has read a value from the device
+
     def __torch_function__(self, function, _, arguments=(), keywords=None):
         keywords, name = keywords or {}, getattr(function, "__name__", "")
         if function == torch.Tensor.device.__get__:
             return OTHER if is_there(arguments[0]) else CPU
+        if name in ("tolist", "item", "__bool__", "__int__", "nonzero"):
+            self.waits += is_there(arguments[0])
         named = [
             a for a in (*arguments, keywords.get("device")) if isinstance(a, torch.device | str)
         ]
@@ -84,8 +88,8 @@ class Mixing(TorchDispatchMode):
 @contextlib.contextmanager
 def pretending(monkeypatch):
     monkeypatch.setattr(torch, "Generator", Remembering)
-    with Placing(), Mixing():
-        yield
+    with Placing() as placing, Mixing():
+        yield placing
 
 
 def test_the_pretence_catches_a_stray_tensor(monkeypatch):
@@ -107,3 +111,13 @@ def test_train_resume_and_sample(fit, out, monkeypatch):
             stories = model.generate("Tom saw", **given, n=2, steps=2, watch=lambda *_: None)
             assert all(story.text.startswith("Tom saw") for story in stories)
     assert saved and not any(saved)
+
+
+def test_a_batch_seldom_makes_the_host_wait_and_tells_the_same_stories(model, monkeypatch):
+    monkeypatch.setattr(sfdiff, "precision", lambda _: torch.float32)
+    ask = {"scaffold": "_ _ _ . _ . " * 4, "n": 2, "seed": 0, "temperature": 0}
+    here = model.generate(**ask)
+    with pretending(monkeypatch) as placing:
+        there = model.to(OTHER).generate(**ask)
+    assert [story.text for story in there] == [story.text for story in here]
+    assert 0 < placing.waits < there[0].passes / 2

@@ -56,11 +56,12 @@ def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, 
     hook = model.filler.register_forward_hook(record)
     how, rng = Sampler(temperature=1.0, compile=fixed), torch.Generator().manual_seed(0)
     prompts = [ids[:1], ids[:prompt]]
-    *_, (_, sentences) = sfdiff.write(model.filler, prompts, [short, scaffold], how, rng)
+    *_, sentences = sfdiff.write(model.filler, prompts, [short, scaffold], how, rng)
     hook.remove()
 
+    said = sentences.pattern[1].flatten().tolist()
     keywords = iter(scaffold[sum(model.vocabulary.is_keyword[i] for i in ids[:prompt]) :])
-    written = [next(keywords) if i == BLANK else i for s in sentences for i in s.pattern]
+    written = [next(keywords) if i == BLANK else i for i in said if i != sfdiff.PAD]
     assert next(keywords, None) is None and len(written) > len(scaffold)
     _, inputs = lay_out(model, (ids[:prompt] + written)[:-1], prompt)
     whole = logits(model, scaffold, inputs)[prompt - 1 :]
@@ -91,7 +92,7 @@ def test_a_filler_that_never_takes_a_keyword_is_made_to(model):
         sfdiff.write(model.filler, [scaffold[:1]], [scaffold], Sampler(), torch.Generator())
     )
     assert len(passes) == sfdiff.MAX_SENTENCE + 3  # the longest sentence has three slots
-    assert sum(s.pattern.count(BLANK) for s in passes[-1][0]) == len(scaffold) - 1
+    assert (passes[-1].pattern == BLANK).sum() == len(scaffold) - 1
 
 
 @pytest.mark.parametrize(

@@ -142,6 +142,12 @@ def test_a_story_ends_with_its_ending_as_typed(model, given):
         assert story.text.count("Zorb’s") == 1 and story.scaffold[-3:] == ["Zorb", "ball", "."]
 
 
+def test_an_endings_nouns_are_often_planted_before_it(model):
+    plans = model.plan(ending="Zorb ran.", keywords="lost found", n=32, seed=0, steps=1)
+    assert sum("Zorb" in plan[:-2] for plan in plans) >= 8
+    assert all(plan.index("lost") < plan.index("found") for plan in plans)
+
+
 def test_a_text_lends_its_scaffold_and_its_pattern(model):
     scaffold, pattern = model.split("Lily's very big dog saw a quokka.  “It was Zorb!”")
     assert scaffold == ["Lily", "dog", ".", '"', "It", "Zorb", "!", '"']

@@ -21,7 +21,7 @@ CORPUS = [
 
 @pytest.fixture(autouse=True)
 def float32(monkeypatch):
-    monkeypatch.setattr(train, "precision", lambda _: torch.float32)
+    monkeypatch.setattr(sfdiff, "precision", lambda _: torch.float32)
 
 
 def learn(model, stories, steps=400):

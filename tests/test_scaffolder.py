@@ -159,8 +159,8 @@ def test_every_cached_pass_equals_the_pass_of_training(
         shapes.append([argument.shape for argument in arguments[:7]])
         return network(*arguments)
 
-    def checked(self, draft, active):
-        context, forecast = call(self, draft, active)
+    def checked(self, draft, stories, at):
+        (context, forecast), active = call(self, draft, stories, at), at[1]
         slots, stop = torch.arange(active.stop), active.stop
         group_start = torch.where(slots < active.start, 0, active.start)[None]
         template = toy.lay_out(model, prompt, **given)[0]
@@ -169,7 +169,7 @@ def test_every_cached_pass_equals_the_pass_of_training(
             draft.guess[:, :stop],
             draft.y[:, :stop],
             group_start,
-            draft.r[None, :stop],
+            draft.r((slice(None), slice(stop))),
             template,
             self.words,
         )
@@ -193,37 +193,50 @@ def test_finished_slots_are_read_from_the_cache(model):
     assert rows == [8, 8, 12, 8, 12, 8, 12, 8]
 
 
-def steer_ends(model, end_at):
-    """Put END in the slots that `end_at(pass)` names, one for each story. Records the passes."""
-    calls, table = [], model.scaffolder.word_table.weight
-
-    def steer(_, arguments, output):
-        r, slots = arguments[2], arguments[4][-arguments[2].shape[1] :]
-        blocks = dict(zip((slots[::4] // 4).tolist(), r[0, ::4].tolist(), strict=True))
-        calls.append((len(r), blocks))
-        is_end = slots == torch.tensor(end_at(len(calls)))[-len(r) :, None]
-        return 1000 * table[torch.where(is_end, END, model.vocabulary.ids["dog"])], 0 * output[1]
-
-    model.scaffolder.register_forward_hook(steer)
-    return calls
+def draft_of(model, stories):
+    template, limits = toy.lay_out(model, *[""] * stories)
+    return sfdiff.Draft(template, limits.words, sfdiff.signal_levels(3), model.config)
 
 
 def test_blocks_behind_an_end_wait_and_go_on_if_it_is_withdrawn(model):
-    calls = steer_ends(model, lambda number: [9 if number < 5 else 17])
-    guess, _ = denoise(model, steps=3)[-1]
-    assert guess[0].tolist().index(END) == 17
-    assert [list(blocks) for _, blocks in calls[2:]] == [
-        [0, 1, 2], [1, 2], [2], [3], [3, 4], [3, 4], [4],
-    ]  # fmt: skip
-    for block in range(5):
-        assert [blocks[block] for _, blocks in calls if block in blocks] == [0, 1, 3]
+    draft, passes = draft_of(model, 1), []
+    for running in sfdiff.schedule(draft, Sampler(steps=3)):
+        passes += map(list, running)
+        draft.guess[0, 9], draft.guess[0, 17] = END if len(passes) < 5 else PAD, END
+    assert passes == [[0], [0, 1], [0, 1, 2], [1, 2], [2], [3], [3, 4], [3, 4], [4]]
 
 
-def test_a_finished_story_leaves_the_batch(model):
-    calls = steer_ends(model, lambda _: [9, 21])
-    guess, _ = denoise(model, "", "", steps=2)[-1]
-    assert [row.index(END) for row in guess.tolist()] == [9, 21]
-    assert [stories for stories, _ in calls] == [2, 2, 2, 2, 1, 1, 1]
+def test_in_a_batch_each_story_runs_only_its_own_blocks(model):
+    draft = draft_of(model, 3)
+    draft.guess[[0, 1, 2], [5, 9, 5]] = END
+    assert list(sfdiff.schedule(draft, Sampler(steps=3))) == [
+        {range(1): [0, 1, 2]},
+        {range(2): [0, 1, 2]},
+        {range(2): [0, 2], range(3): [1]},
+        {range(1, 2): [0, 2], range(1, 3): [1]},
+        {range(2, 3): [1]},
+    ]
+
+
+def test_a_story_in_a_batch_is_planned_as_it_would_be_alone(bundled):
+    prompts = ["Tom lost his hat.", "The end", "Once upon a time", "They all went home and slept."]
+    together = denoise(bundled, *prompts, noise=0)[-1][0].tolist()
+    for prompt, ours in zip(prompts, together, strict=True):
+        (alone,) = denoise(bundled, prompt, noise=0)[-1][0].tolist()
+        assert ours[: ours.index(END)] == alone[: alone.index(END)]
+    assert len({plan.index(END) // bundled.config.block for plan in together}) > 1
+
+
+def test_a_slot_keeps_its_noise_and_forgets_its_earlier_guesses(model):
+    """With one word allowed, û is known, and what is left of y is the noise."""
+    given = {"pattern": "_ _ _", "choices": [["dog"]] * 3}
+    u = model.scaffolder.candidates().u[model.vocabulary.ids["dog"]]
+    drafts = denoise(model, given=given, steps=3, lag=0, noise=0.5)
+    noises = [
+        (y[0, 1:4] - r**2 * u) / r**0.5 for (_, y), r in zip(drafts, (1, 2.5, 4), strict=True)
+    ]
+    assert_close(noises[1:], noises[:-1], atol=1e-4, rtol=0)
+    assert noises[0].std().item() == pytest.approx(0.5, abs=0.1)
 
 
 def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
@@ -234,7 +247,7 @@ def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
     assert_close(sfdiff.advice(forecast + torch.arange(5.0), guess, slice(4, 8), r), advice)
 
 
-@pytest.mark.parametrize("aid", ["advice", "fading", "repeat_penalty", "quote_penalty"])
+@pytest.mark.parametrize("aid", ["advice", "steady_step", "repeat_penalty", "quote_penalty"])
 def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeypatch, aid):
     def plans():
         return [model.plan(n=4, seed=0, steps=3, plain=plain) for plain in (False, True)]
@@ -250,6 +263,14 @@ def test_the_repeat_penalty_counts_a_words_recent_uses_but_no_marks():
     words, last = torch.tensor([sfdiff.PERIOD, 20, 21, 23]), slice(sfdiff.RECENT, sfdiff.RECENT + 2)
     uses = sfdiff.repeat_penalty(guess, last, words) / sfdiff.REPEAT_PENALTY
     assert uses.tolist() == [[[0, 1, 1, 0], [0, 0, 2, 0]]]
+
+
+def test_the_quote_penalty_is_on_the_marks_that_cannot_come_next():
+    guess = torch.tensor([[20, OPEN_QUOTE, 20, CLOSE_QUOTE, 20]])
+    words, r = torch.tensor([END, CLOSE_QUOTE, OPEN_QUOTE, 20]), torch.ones(1, 4)
+    outside, inside = [False, True, False, False], [True, False, True, False]
+    penalty = sfdiff.quote_penalty(guess, slice(1, 5), words, r)
+    assert (penalty[0] > 0).tolist() == [outside, inside, inside, outside]
 
 
 def test_the_likeliest_sequence_with_paired_quotes_is_chosen():

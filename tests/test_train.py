@@ -253,7 +253,7 @@ def test_emulated_bfloat16_is_not_used(monkeypatch, native, dtype):
         return native or including_emulation
 
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", supported)
-    assert train.precision(torch.device("cuda")) == dtype
+    assert sfdiff.precision(torch.device("cuda")) == dtype
 
 
 WATCHED_TRAIN = """
