@@ -177,7 +177,7 @@ def make_batch(
     # A CPU prepares a matrix product anew for each new shape, so T comes in few sizes.
     pattern = sfdiff.pad([pattern for _, pattern in halves], multiple=8)  # (B, T)
     prompt_lengths = torch.tensor([given.prompt_length for given in requests])
-    inputs = sfdiff.filler_inputs(sfdiff.pad(stories, multiple=8), pattern == BLANK, prompt_lengths)
+    fed = sfdiff.filler_inputs(sfdiff.pad(stories, multiple=8), pattern == BLANK, prompt_lengths)
 
     rows, slots = [], keywords.shape[1]
     for ids, given in zip(arrays, requests, strict=True):
@@ -201,4 +201,4 @@ def make_batch(
     )
     generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
     noise = sfdiff.draw_noise(len(rows), slots, config, generator)
-    return Batch(sfdiff.pad(scaffolds, slots), template, noise, keywords, inputs, pattern)
+    return Batch(sfdiff.pad(scaffolds, slots), template, noise, keywords, *fed, pattern)

@@ -66,22 +66,21 @@ class SFDiff(nn.Module):
         return stories
 
     def tell(self, requests: list[Request], sampler: Sampler, watch: Watch) -> list[Story]:
-        progress = Progress(requests[0], watch)
+        progress = Progress(requests, watch)
         rng = torch.Generator(self.device).manual_seed(sampler.seed)
 
         # Plan: diffusion turns noise into keywords, around those that the user gave.
-        template, limits = lay_out(requests, self.config.block, rng.device)
+        template, limits = lay_out(requests, self.config.block, self.device)
         for draft in denoise(self.scaffolder, template, limits, sampler, rng):
             progress.planned(draft)
         scaffolds = commit(draft)
 
         # Fill: the filler writes the other words, unless a pattern has already given them.
-        sentences = None
         if sampler.fill and not requests[0].pattern:
-            prompts = [request.prompt_ids for request in requests]
-            for sentences in write(self.filler, prompts, scaffolds, sampler, rng):
-                progress.filled(scaffolds[0], sentences)
-        return progress.stories(requests, scaffolds, sentences)
+            prompts = pad([request.prompt_ids for request in requests]).to(self.device)
+            for state in write(self.filler, prompts, pad(scaffolds).to(self.device), sampler, rng):
+                progress.filled(scaffolds[0], *state)
+        return progress.stories(scaffolds)
 
     def plan(self, prompt: str = "", **options: Any) -> list[list[str]]:
         """Stop after the first stage: the scaffolds that `generate` would fill."""
@@ -98,7 +97,7 @@ class SFDiff(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and (scaffolder loss, filler loss) to report."""
         denoising, forecasting = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
-        filling = self.filler.loss(batch.keywords, batch.inputs, batch.pattern)
+        filling = self.filler.loss(batch.keywords, batch.inputs, batch.mask, batch.pattern)
         return denoising + 0.3 * forecasting + filling, torch.stack([denoising, filling]).detach()
 
 
@@ -278,12 +277,6 @@ class Scaffolder(nn.Module):
         return mean(errors, counts), mean(cross_entropy(following, scaffold[:, 1:]), counts[:, 1:])
 
 
-class Noise(NamedTuple):
-    r: Tensor  # (B, K)
-    epsilon: Tensor  # (B, K, E)
-    group_start: Tensor  # (B, K) the first slot of the slot's group
-
-
 def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -> Noise:
     """Noise for training, which has to look like what sampling will meet (MultiBD's MultiTF).
 
@@ -347,28 +340,6 @@ def running_set(taken: list[int], needed: int, sampler: Sampler) -> range:
     """
     done, ready = taken.count(sampler.steps), 1 + sum(n >= sampler.lag for n in taken)
     return range(done, min(ready, done + sampler.buffer, needed))
-
-
-def schedule(draft: Draft, sampler: Sampler) -> Iterator[dict[range, list[int]]]:
-    """For each pass, the running sets and the stories that have each.
-
-    Blocks behind an END wait, and go on only if that guess changes. At lag 0 none waits.
-    """
-    taken = [[sampler.steps * given for given in draft.is_given] for _ in draft.y]
-    running: dict[range, list[int]] = {}
-    for passes in itertools.count():
-        if is_fresh := not running or passes % patience(draft.y) == 0:
-            lengths = draft.lengths(same=sampler.compile)  # in blocks
-        running = {}
-        for story, (steps, length) in enumerate(zip(taken, lengths, strict=True)):
-            waits = sampler.lag or length <= steps.count(sampler.steps)
-            if blocks := running_set(steps, length if waits else len(steps), sampler):
-                running.setdefault(blocks, []).append(story)
-                steps[blocks.start : blocks.stop] = [steps[i] + 1 for i in blocks]
-        if running:
-            yield running
-        elif is_fresh:
-            return
 
 
 def denoise(
@@ -465,37 +436,22 @@ class Inputs(NamedTuple):
     word: Tensor
     cursor: Tensor  # the slot of the next keyword
     position: Tensor  # where the word stands in the story, for `rotary`
-    turn: Tensor  # when it is fed, for the mask: the number of the pass, negative in the prompt
 
 
-def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> Inputs:
-    """Lay out known text, (B, T), in the order in which the filler would have written it.
+def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> tuple[Inputs, Tensor]:
+    """Known text, (B, T), and a mask that shows it in the order in which the filler writes.
 
     turn   -2       -1    0      1      2     3        A word sees every word whose turn is
            <begin>  One   day    ,      Lily  ran      not later than its own. The prompt here
                           .      She    saw   a        is "One day". Each later sentence starts
                           .      It     was            from the mark that ends the one before.
     """
-    index, is_end = torch.arange(words.shape[1]), is_among(words, SENTENCE_ENDS)
-    sentence = is_end.cumsum(1)
-    column = index - (index * is_end).cummax(1).values
-    last_given = prompt_length[:, None] - 1
+    index = torch.arange(words.shape[1], device=words.device)
+    is_end, last_given = is_among(words, SENTENCE_ENDS), prompt_length[:, None] - 1
+    sentence, column = is_end.cumsum(1), index - (index * is_end).cummax(1).values
     turn = torch.where(sentence <= sentence.gather(1, last_given), index - last_given, column)
-    return Inputs(words, is_slot.cumsum(1), sentence * STRIDE + column, turn)
-
-
-def filler_mask(inputs: Inputs) -> Tensor:
-    not_later = inputs.turn[:, None, :] <= inputs.turn[:, :, None]
-    return (not_later & (inputs.word != PAD)[:, None, :])[:, None]  # (B, 1, T, T)
-
-
-class Memory(NamedTuple):
-    """The scaffold as the filler reads it. It is computed once for each story."""
-
-    ahead: Tensor  # (B, K + 1, D) each slot with the slots after it
-    keys_and_values: list[tuple[Tensor, Tensor]]  # for each layer's cross-attention
-    mask: Tensor  # (B, 1, 1, K + 1)
-    table: Tensor  # (fillers, D) the words that it may say
+    mask = (turn[:, None, :] <= turn[:, :, None]) & (words != PAD)[:, None, :]  # (B, T, T)
+    return Inputs(words, is_slot.cumsum(1), sentence * STRIDE + column), mask[:, None]
 
 
 class Filler(nn.Module):
@@ -532,39 +488,30 @@ class Filler(nn.Module):
         for i, (cross, layer) in enumerate(zip(self.crosses, self.layers, strict=True)):
             x = x + cross(norm(x), in_scaffold, *memory.keys_and_values[i], memory.mask)
             x = layer(x, in_story, mask, cache and cache.layer(i))
-        return self.head(x) @ memory.table.T
+        return F.linear(self.head(x), memory.table)
 
-    def loss(self, scaffold: Tensor, inputs: Inputs, pattern: Tensor) -> Tensor:
+    def loss(self, scaffold: Tensor, inputs: Inputs, mask: Tensor, pattern: Tensor) -> Tensor:
         """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
-        logits = self(inputs, self.read(scaffold), filler_mask(inputs))
+        logits = self(inputs, self.read(scaffold), mask)
         targets = F.pad(pattern[:, 1:], (0, 1), value=PAD)
         return mean(cross_entropy(logits, self.column[targets]), targets != PAD)
 
 
-class Sentences(NamedTuple):
-    """The S sentences after each story's prompt, while they are written."""
-
-    word: Tensor  # (B, S) the last word, or PAD once the sentence has ended
-    cursor: Tensor  # (B, S) as in Inputs
-    position: Tensor  # (B, S)
-    pattern: Tensor  # (B, S, passes) what the filler has said
-
-
 def write(
-    filler: Filler,
-    prompts: list[list[int]],
-    scaffolds: list[list[int]],
-    sampler: Sampler,
-    rng: torch.Generator,
-) -> Iterator[Sentences]:
-    """Write around the scaffolds. Yields the sentences after every pass."""
-    network = SentenceBuffer(filler, scaffolds, sampler)
-    word, cursor, position, pattern = sentences = network.start(prompts, scaffolds)
-    if max(map(len, prompts)) > 1:  # reading them took a pass
-        yield sentences
+    filler: Filler, prompts: Tensor, scaffold: Tensor, sampler: Sampler, rng: torch.Generator
+) -> Iterator[tuple[Inputs, Tensor]]:
+    """After every pass, yield each sentence's next input, (B, K), and pattern, (B, K, passes).
+
+    A sentence has the number of the slot before it. Its word is PAD once it has ended.
+    """
+    network = SentenceBuffer(filler, scaffold, sampler)
+    word, cursor, position = network.start(prompts)
+    pattern = word.new_zeros(*word.shape, 0)
+    if prompts.shape[1] > 1:  # reading them took a pass
+        yield Inputs(word, cursor, position), pattern
 
     while at := network.find_open(word, passes=pattern.shape[2]):
-        logits = network(word[at], cursor[at], position[at])
+        logits = network(Inputs(word[at], cursor[at], position[at]))
         choice, keyword = torch.zeros_like(word), network.scaffold.gather(1, cursor)
         choice[at] = filler.fillers[pick(logits, sampler.temperature, rng)]
         must_end = (keyword == END) | (pattern.shape[2] >= MAX_SENTENCE)
@@ -574,14 +521,7 @@ def write(
         word = word.masked_fill(is_among(word, SENTENCE_ENDS), PAD)
         cursor, position = cursor + (choice == BLANK), position + 1
         pattern = torch.cat([pattern, choice[..., None]], 2)
-        yield Sentences(word, cursor, position, pattern)
-
-
-def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
-    """Sample from softmax(logits / temperature). At temperature 0 that is the likeliest word."""
-    total = (logits.float() / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
-    chance = 1 - torch.rand(*logits.shape[:-1], 1, generator=rng, device=logits.device)
-    return torch.searchsorted(total, chance * total[..., -1:])[..., 0]
+        yield Inputs(word, cursor, position), pattern
 
 
 # ================================================================================================
@@ -664,6 +604,13 @@ class Head(nn.Module):
         return self.out(norm(x)) / math.sqrt(x.shape[-1])
 
 
+def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
+    """Sample from softmax(logits / temperature). At temperature 0 that is the likeliest word."""
+    total = (logits.float() / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
+    chance = 1 - torch.rand(*logits.shape[:-1], 1, generator=rng, device=logits.device)
+    return torch.searchsorted(total, chance * total[..., -1:])[..., 0]
+
+
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """(B, T). F.cross_entropy would first copy bfloat16 logits to float32, which is slow."""
     return -logits.log_softmax(-1).gather(-1, targets[..., None])[..., 0].float()
@@ -702,12 +649,31 @@ def pad(rows: Sequence[Sequence[int]], length: int = 0, multiple: int = 1) -> Te
     return torch.tensor([[*row] + [PAD] * (length - len(row)) for row in rows], dtype=torch.long)
 
 
+# The bundles of tensors that the two networks take.
+
+
+class Noise(NamedTuple):
+    r: Tensor  # (B, K)
+    epsilon: Tensor  # (B, K, E)
+    group_start: Tensor  # (B, K) the first slot of the slot's group
+
+
+class Memory(NamedTuple):
+    """The scaffold as the filler reads it. It is computed once for each story."""
+
+    ahead: Tensor  # (B, K + 1, D) each slot with the slots after it
+    keys_and_values: list[tuple[Tensor, Tensor]]  # for each layer's cross-attention
+    mask: Tensor  # (B, 1, 1, K + 1)
+    table: Tensor  # (fillers, D) the words that it may say
+
+
 class Batch(NamedTuple):
     scaffold: Tensor  # (B, K) the scaffolder's: END to the end of its last block, then PAD
     template: Template
     noise: Noise
     keywords: Tensor  # (B, K) the scaffold that the filler reads
     inputs: Inputs
+    mask: Tensor
     pattern: Tensor  # (B, T)
 
 
@@ -721,6 +687,28 @@ At = tuple[Tensor | slice, slice]  # some stories, and a run of their slots
 def patience(batch: Tensor) -> int:
     """Passes between two looks at what has ended. A look makes the host wait for a GPU."""
     return 1 if len(batch) == 1 or batch.device == torch.device("cpu") else 4
+
+
+def schedule(draft: Draft, sampler: Sampler) -> Iterator[dict[range, list[int]]]:
+    """For each pass, the running sets and the stories that have each: see `running_set`.
+
+    Blocks behind an END wait, and go on only if that guess changes. At lag 0 none waits.
+    """
+    taken = [[sampler.steps * given for given in draft.is_given] for _ in draft.y]
+    running: dict[range, list[int]] = {}
+    for passes in itertools.count():
+        if is_fresh := not running or passes % patience(draft.y) == 0:
+            lengths = draft.lengths(same=sampler.compile)  # in blocks
+        running = {}
+        for story, (steps, length) in enumerate(zip(taken, lengths, strict=True)):
+            waits = sampler.lag or length <= steps.count(sampler.steps)
+            if blocks := running_set(steps, length if waits else len(steps), sampler):
+                running.setdefault(blocks, []).append(story)
+                steps[blocks.start : blocks.stop] = [steps[i] + 1 for i in blocks]
+        if running:
+            yield running
+        elif is_fresh:
+            return
 
 
 class Cache:
@@ -877,35 +865,31 @@ class BlockBuffer:
 class SentenceBuffer:
     """Runs the filler on the last word of each open sentence, and caches the earlier words."""
 
-    def __init__(self, network: Filler, scaffolds: list[list[int]], how: Sampler):
-        self.network, self.fixed, device = network, how.compile, network.fillers.device
+    def __init__(self, network: Filler, scaffold: Tensor, how: Sampler):
+        self.network, self.fixed = network, how.compile
         # To be compiled, the slots, sentences and cache come in multiples of these.
         slots, self.sentences, self.places = (128, 16, 512) if self.fixed else (1, 1, 64)
-        self.scaffold = pad([[*scaffold, PAD] for scaffold in scaffolds], 0, slots).to(device)
-        self.memory, self.cache = network.read(self.scaffold), Cache(network, len(scaffolds))
-        self.live = torch.arange(len(scaffolds), device=device)  # the unfinished stories
+        self.scaffold = F.pad(scaffold, (0, slots - scaffold.shape[1] % slots))
+        self.memory, self.cache = network.read(self.scaffold), Cache(network, len(scaffold))
+        self.live = torch.arange(len(scaffold), device=scaffold.device)  # the unfinished stories
         self.banned = torch.where(is_among(network.fillers, (PAD, UNK)), -math.inf, 0)
 
-    def start(self, prompts: list[list[int]], scaffolds: list[list[int]]) -> Sentences:
+    def start(self, prompts: Tensor) -> Inputs:
         """Cache the prompts. Their last sentences go on, and one starts from each later end."""
-        words, lengths = pad(prompts), torch.tensor(list(map(len, prompts)))
-        given = filler_inputs(words, ~torch.isin(words, self.network.fillers.cpu()), lengths)
-        inputs = Inputs(*(part.to(self.live.device) for part in given))
-        self.seen = (inputs.word != PAD) & (inputs.turn < 0)  # (B, cached) what the cache holds
-        if words.shape[1] > 1:
-            self.cache.reserve(0, words.shape[1], self.places)
-            self.network(inputs, self.memory, filler_mask(inputs), self.cache)
+        lengths, is_slot = (prompts != PAD).sum(1), ~torch.isin(prompts, self.network.fillers)
+        inputs, mask = filler_inputs(prompts, is_slot, lengths)
+        self.seen = F.pad(prompts[:, 1:] != PAD, (0, 1))  # (B, cached) the last word is fed again
+        if prompts.shape[1] > 1:
+            self.cache.reserve(0, prompts.shape[1], self.places)
+            self.network(inputs, self.memory, mask, self.cache)
 
-        last, stories = torch.stack(given[:3], -1)[range(len(prompts)), lengths - 1].tolist(), []
-        for (word, cursor, position), scaffold in zip(last, scaffolds, strict=True):
-            ends = [i for i in range(cursor, len(scaffold) - 1) if scaffold[i] in SENTENCE_ENDS]
-            numbered = enumerate(ends, position // STRIDE + 1)
-            later = [(scaffold[i], i + 1, number * STRIDE) for number, i in numbered]
-            stories.append(zip((word, cursor, position), *later, strict=True))
-        parts = [
-            pad(part, 0, self.sentences).to(self.live.device) for part in zip(*stories, strict=True)
-        ]
-        return Sentences(parts[0], parts[1], parts[2], parts[0].new_zeros(*parts[0].shape, 0))
+        last = Inputs(*(part.gather(1, lengths[:, None] - 1) for part in inputs))
+        cursor = 1 + torch.arange(self.scaffold.shape[1], device=prompts.device)
+        is_first, is_end = cursor == last.cursor, is_among(self.scaffold, SENTENCE_ENDS)
+        is_later = is_end & (cursor > last.cursor) & (self.scaffold != END)
+        word = last.word.where(is_first, self.scaffold.where(is_later, PAD))
+        position = last.position.where(is_first, STRIDE * is_end.cumsum(1))
+        return Inputs(word, cursor * (word != PAD), position)
 
     def find_open(self, word: Tensor, passes: int) -> tuple[Tensor, Tensor] | None:
         """An index that takes in every open sentence, and few others. Finished stories leave."""
@@ -927,11 +911,10 @@ class SentenceBuffer:
             self.columns = open_first[:, : max(counts) + -max(counts) % self.sentences]
         return self.live[:, None], self.columns
 
-    def __call__(self, word: Tensor, cursor: Tensor, position: Tensor) -> Tensor:
-        capacity = self.cache.reserve(self.seen.shape[1], word.shape[1], self.places)
-        self.seen = torch.cat([self.seen, word != PAD], 1)
+    def __call__(self, inputs: Inputs) -> Tensor:
+        capacity = self.cache.reserve(self.seen.shape[1], inputs.word.shape[1], self.places)
+        self.seen = torch.cat([self.seen, inputs.word != PAD], 1)
         mask = F.pad(self.seen, (0, self.fixed * (capacity - self.seen.shape[1])))[:, None, None]
-        inputs = Inputs(word, cursor, position, turn=position)  # the mask has no need of turns
         return run(self.network, self.fixed, inputs, self.memory, mask, self.cache) + self.banned
 
 
@@ -1339,11 +1322,12 @@ class Slots(list[tuple[str, float]]):
 
 
 class Progress:
-    """Counts a batch's passes and time, and shows its first story to `watch`."""
+    """Counts a batch's passes and time, shows its first story to `watch`, and has the result."""
 
-    def __init__(self, request: Request, watch: Watch):
-        self.request, self.watch, self.started = request, watch, time.perf_counter()
+    def __init__(self, requests: list[Request], watch: Watch):
+        self.requests, self.watch, self.started = requests, watch, time.perf_counter()
         self.passes = -1  # the first draft comes before any pass
+        self.patterns = torch.zeros(len(requests), 0)
 
     def planned(self, draft: Draft) -> None:
         self.passes += 1
@@ -1351,30 +1335,26 @@ class Progress:
             shown = 0, slice(int(draft.steps[0].nonzero().max()) + 1)
             guess = [END if i == PAD else i for i in draft.guess[shown].tolist()]
             sure = draft.scores[shown][:, 0].exp().tolist()
-            slots = Slots(zip(self.request.spell_scaffold(guess), sure, strict=True))
+            slots = Slots(zip(self.requests[0].spell_scaffold(guess), sure, strict=True))
             slots.r = draft.r(shown).tolist()
-            with autocast(draft.y.device, enabled=False):
+            with autocast(draft.y.device, enabled=False):  # the user's code runs as it is written
                 self.watch("scaffolder", slots)
 
-    def filled(self, scaffold: list[int], sentences: Sentences) -> None:
-        self.passes += 1
+    def filled(self, scaffold: list[int], inputs: Inputs, pattern: Tensor) -> None:
+        self.passes, self.patterns = self.passes + 1, pattern.flatten(1)
         if self.watch:
-            keywords, known = self.request.spell_scaffold(scaffold), self.request.vocabulary.words
-            parts = []
-            for word, cursor, _, said in zip(*(p[0].tolist() for p in sentences), strict=True):
-                if cursor:  # the rest is padding
-                    coming = iter(keywords[cursor - said.count(BLANK) :])
-                    words = [next(coming) if i == BLANK else known[i] for i in said]
-                    parts.append(("".join(spell(words)), float(word == PAD)))
-            with autocast(sentences.word.device, enabled=False):
+            keywords, parts = self.requests[0].spell_scaffold(scaffold), []
+            for slot in inputs.cursor[0].nonzero()[:, 0].tolist():
+                coming, said = iter(keywords[slot + 1 :]), pattern[0, slot].tolist()
+                words = [next(coming) if i == BLANK else self.requests[0].word(i) for i in said]
+                parts.append(("".join(spell(words)), float(inputs.word[0, slot] == PAD)))
+            with autocast(pattern.device, enabled=False):
                 self.watch("filler", parts)
 
-    def stories(
-        self, requests: list[Request], scaffolds: list[list[int]], sentences: Sentences | None
-    ) -> list[Story]:
-        patterns = sentences.pattern.flatten(1).tolist() if sentences else [[]] * len(requests)
-        ms, stories = 1000 * (time.perf_counter() - self.started) / len(requests), []
-        for request, scaffold, pattern in zip(requests, scaffolds, patterns, strict=True):
+    def stories(self, scaffolds: list[list[int]]) -> list[Story]:
+        rows = zip(self.requests, scaffolds, self.patterns.tolist(), strict=True)
+        ms, stories = 1000 * (time.perf_counter() - self.started) / len(scaffolds), []
+        for request, scaffold, pattern in rows:
             words = request.spell_scaffold(scaffold)
             pieces = request.pieces(words, [i for i in pattern if i != PAD])
             words = words[: len(request.places)] if request.is_whole else words

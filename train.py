@@ -62,9 +62,9 @@ class Settings:
     """What a run is. Each is a flag, and the defaults are the `cpu` preset."""
 
     preset: str = "cpu"
-    width: int = 192
-    scaffolder_layers: int = 4
-    filler_layers: int = 3
+    width: int = 128
+    scaffolder_layers: int = 3
+    filler_layers: int = 2
     keyword_tags: tuple[str, ...] = ("noun",)
     loss: str = "ce"
     batch: int = 16  # stories in a step, for each process

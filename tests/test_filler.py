@@ -6,7 +6,7 @@ import toy
 from torch.testing import assert_close
 
 import sfdiff
-from sfdiff import BLANK, Sampler, filler_inputs, filler_mask, pad
+from sfdiff import BLANK, Sampler, filler_inputs, pad
 
 STORY = "A dog saw a ball. Lily was very happy. The cat was in the box."
 
@@ -14,29 +14,35 @@ STORY = "A dog saw a ball. Lily was very happy. The cat was in the box."
 def lay_out(model, ids, prompt=1):
     is_slot = [model.vocabulary.is_keyword[i] for i in ids]
     scaffold = [i for i in ids if model.vocabulary.is_keyword[i]]
-    return scaffold, filler_inputs(pad([ids]), pad([is_slot]), torch.tensor([prompt]))
+    return scaffold, *filler_inputs(pad([ids]), pad([is_slot]), torch.tensor([prompt]))
 
 
-def logits(model, scaffold, inputs):
-    return model.filler(inputs, model.filler.read(pad([scaffold])), filler_mask(inputs))[0]
+def logits(model, scaffold, inputs, mask):
+    return model.filler(inputs, model.filler.read(pad([scaffold])), mask)[0]
 
 
-@pytest.mark.parametrize("prompt", [1, 3, 7, 9])
-def test_a_word_is_seen_only_from_its_turn_on(model, prompt):
-    scaffold, inputs = lay_out(model, toy.encode(model, STORY), prompt)
-    before, turn = logits(model, scaffold, inputs), inputs.turn[0]
+@pytest.mark.parametrize(
+    ("prompt", "turn"),
+    [
+        (1, [0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 4, 0, 1]),
+        (3, [-2, -1, 0, 1, 2, 3, 0, 1, 2, 3, 4, 0, 1]),
+        (7, [-6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 0, 1]),
+        (9, [-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 0, 1]),
+    ],
+)
+def test_a_word_is_seen_only_from_its_turn_on(model, prompt, turn):
+    scaffold, inputs, mask = lay_out(model, toy.encode(model, STORY)[:13], prompt)
+    before = logits(model, scaffold, inputs, mask)
     for i in range(1, len(turn)):
         other = inputs._replace(word=inputs.word + (torch.arange(len(turn)) == i))
-        changed = (logits(model, scaffold, other) != before).any(-1)
-        assert changed.tolist() == (turn >= turn[i]).tolist()
-        if inputs.word[0, i] not in sfdiff.SENTENCE_ENDS:  # those are known from the scaffold
-            assert not changed[i - 1], "a target leaks"
+        changed = (logits(model, scaffold, other, mask) != before).any(-1)
+        assert changed.tolist() == [later >= turn[i] for later in turn]
 
 
 def test_the_first_word_reads_the_far_end_of_the_scaffold(model):
-    scaffold, inputs = lay_out(model, toy.encode(model, STORY))
+    scaffold, *fed = lay_out(model, toy.encode(model, STORY))
     other = [*scaffold[:-3], model.vocabulary.ids["tree"], *scaffold[-2:]]
-    assert not torch.allclose(logits(model, scaffold, inputs)[0], logits(model, other, inputs)[0])
+    assert not torch.allclose(logits(model, scaffold, *fed)[0], logits(model, other, *fed)[0])
 
 
 @pytest.mark.parametrize("fixed", [False, True])
@@ -44,7 +50,7 @@ def test_the_first_word_reads_the_far_end_of_the_scaffold(model):
 def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, fixed):
     monkeypatch.setattr(sfdiff, "run", lambda network, _, *arguments: network(*arguments))
     ids, blank, stepped = toy.encode(model, STORY), model.filler.column[BLANK], {}
-    scaffold, _ = lay_out(model, ids)
+    scaffold, *_ = lay_out(model, ids)
     short = [sfdiff.BEGIN, sfdiff.PERIOD, sfdiff.END]  # it is padded, and is dropped when it ends
 
     def record(_, arguments, output):
@@ -55,16 +61,16 @@ def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, 
 
     hook = model.filler.register_forward_hook(record)
     how, rng = Sampler(temperature=1.0, compile=fixed), torch.Generator().manual_seed(0)
-    prompts = [ids[:1], ids[:prompt]]
-    *_, sentences = sfdiff.write(model.filler, prompts, [short, scaffold], how, rng)
+    prompts = pad([ids[:1], ids[:prompt]])
+    *_, (_, pattern) = sfdiff.write(model.filler, prompts, pad([short, scaffold]), how, rng)
     hook.remove()
 
-    said = sentences.pattern[1].flatten().tolist()
+    said = pattern[1].flatten().tolist()
     keywords = iter(scaffold[sum(model.vocabulary.is_keyword[i] for i in ids[:prompt]) :])
     written = [next(keywords) if i == BLANK else i for i in said if i != sfdiff.PAD]
     assert next(keywords, None) is None and len(written) > len(scaffold)
-    _, inputs = lay_out(model, (ids[:prompt] + written)[:-1], prompt)
-    whole = logits(model, scaffold, inputs)[prompt - 1 :]
+    _, inputs, mask = lay_out(model, (ids[:prompt] + written)[:-1], prompt)
+    whole = logits(model, scaffold, inputs, mask)[prompt - 1 :]
     whole[:, blank] += 2.5
     ours = torch.stack([stepped[p] for p in inputs.position[0, prompt - 1 :].tolist()])
     assert_close(ours, whole, atol=1e-4, rtol=0)
@@ -72,7 +78,7 @@ def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, 
 
 def test_the_loss_is_that_of_each_next_word_of_the_pattern(model):
     batch = toy.batch(model, [STORY, "Lily saw a dog."])
-    logp = model.filler(batch.inputs, model.filler.read(batch.keywords), filler_mask(batch.inputs))
+    logp = model.filler(batch.inputs, model.filler.read(batch.keywords), batch.mask)
     logp, columns = logp.log_softmax(-1), model.filler.fillers.tolist()
     terms = [
         -logp[b, t, columns.index(word)]
@@ -80,19 +86,21 @@ def test_the_loss_is_that_of_each_next_word_of_the_pattern(model):
         for t, word in enumerate(row[1:])
         if word != sfdiff.PAD
     ]
-    loss = model.filler.loss(batch.keywords, batch.inputs, batch.pattern)
+    loss = model.filler.loss(batch.keywords, batch.inputs, batch.mask, batch.pattern)
     assert_close(loss, torch.stack(terms).mean())
 
 
 def test_a_filler_that_never_takes_a_keyword_is_made_to(model):
-    scaffold, _ = lay_out(model, toy.encode(model, STORY))
+    scaffold, *_ = lay_out(model, toy.encode(model, STORY))
     blank = model.filler.column[BLANK]
     model.filler.register_forward_hook(lambda _, __, out: out.index_fill(-1, blank, -99))
     passes = list(
-        sfdiff.write(model.filler, [scaffold[:1]], [scaffold], Sampler(), torch.Generator())
+        sfdiff.write(
+            model.filler, pad([scaffold[:1]]), pad([scaffold]), Sampler(), torch.Generator()
+        )
     )
     assert len(passes) == sfdiff.MAX_SENTENCE + 3  # the longest sentence has three slots
-    assert (passes[-1].pattern == BLANK).sum() == len(scaffold) - 1
+    assert (passes[-1][1] == BLANK).sum() == len(scaffold) - 1
 
 
 @pytest.mark.parametrize(
