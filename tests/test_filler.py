@@ -40,7 +40,8 @@ def test_a_word_is_seen_only_from_its_turn_on(model, prompt, turn):
 
 
 def test_the_first_word_reads_the_far_end_of_the_scaffold(model):
-    scaffold, *fed = lay_out(model, toy.encode(model, STORY))
+    """In one sentence, and past the lookahead, so only cross-attention can show it."""
+    scaffold, *fed = lay_out(model, toy.encode(model, "A dog, cat, bird, box, cake, ball."))
     other = [*scaffold[:-3], model.vocabulary.ids["tree"], *scaffold[-2:]]
     assert not torch.allclose(logits(model, scaffold, *fed)[0], logits(model, other, *fed)[0])
 

@@ -143,6 +143,16 @@ def test_the_first_pass_reads_what_was_given(model, name, first, second):
     assert not torch.allclose(*ys)
 
 
+def test_a_pinned_slot_is_read_as_its_word_and_not_as_noise(model):
+    scaffold, y = torch.arange(12, 16)[None], torch.randn(1, 4, 32, generator=rng())
+    template = toy.lay_out(model, "Lily")[0]
+    before = one_pass(model, scaffold, y, 0 * scaffold, template=template)[0]
+    for slot, is_read in [(1, False), (2, True)]:
+        other = y + (torch.arange(4) == slot)[:, None]
+        after = one_pass(model, scaffold, other, 0 * scaffold, template=template)[0]
+        assert torch.equal(after, before) != is_read
+
+
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize(
     ("lag", "buffer", "passes"),
