@@ -358,12 +358,16 @@ def denoise(
     for passes, running in enumerate(schedule(draft, sampler)):
         if sampler.plain or passes == 0:
             epsilon = sampler.noise * torch.randn(draft.y.shape, generator=rng, device=rng.device)
-        for blocks, stories in running.items():
+        for blocks, stories in running.items():  # the stories of a batch differ in length
             rows, active = at = draft.locate(stories, blocks)
             y, r, next_r, guess = draft.y[at], draft.r(at), draft.r(at, 1), draft.guess[rows]
+
+            # Guess each slot's word: the context, plus the evidence, less what is ruled out.
             context, forecast = network(draft, stories, at)
             context = context + sampler.guidance * advice(forecast, guess, active, r)
             logits = words.logits(context, y) + limits.bans[limits.kind[at]]  # (B, N, V)
+
+            # Step towards û, the mean of that guess.
             if sampler.plain:
                 next_y = reverse_step(y, logits.softmax(-1) @ words.u, r, next_r, epsilon[at])
             else:
@@ -680,7 +684,6 @@ class Batch(NamedTuple):
 # ------------------------------------------------------------------------------------------------
 # B. What the two loops keep between passes
 
-
 At = tuple[Tensor | slice, slice]  # some stories, and a run of their slots
 
 
@@ -759,9 +762,8 @@ class Draft:
     def __init__(self, template: Template, words: Tensor, levels: Tensor, config: Config):
         self.pinned = pinned = template.pinned  # (B, K)
         self.words, self.levels, self.block = words, levels.to(pinned.device), config.block
-        self.is_given = (
-            (pinned != PAD).unflatten(1, (-1, self.block)).all(2).all(0).cumprod(0).tolist()
-        )
+        is_whole = (pinned != PAD).unflatten(1, (-1, self.block)).all(2).all(0)
+        self.is_given = is_whole.cumprod(0).tolist()  # leading blocks that need no step
         self.y = torch.zeros(*pinned.shape, config.diffusion_width, device=pinned.device)
         self.steps = torch.zeros_like(pinned)
         self.options = pinned[..., None].repeat(1, 1, 4)  # PAD in a block that is not begun
@@ -769,6 +771,7 @@ class Draft:
         self.guess = self.options[..., 0]
 
     def r(self, at: Any, steps_on: int = 0) -> Tensor:
+        """The signal levels of some slots, now or after more steps."""
         return self.levels[self.steps[at] + steps_on]
 
     def lengths(self, same: bool) -> list[int]:
@@ -841,9 +844,8 @@ class BlockBuffer:
         clean = torch.arange(stop, device=noisy.device)
         mask = scaffolder_mask(clean, noisy, torch.full_like(noisy, active.start)[None], config)
         slots, mask = torch.cat([clean[start:], noisy]), mask[:, :, start:]
-        capacity = self.cache.reserve(
-            start, len(slots), 2 * self.room + MAX_SLOTS if self.room else 64
-        )
+        multiple = 2 * self.room + MAX_SLOTS if self.room else 64
+        capacity = self.cache.reserve(start, len(slots), multiple)
         if self.room:
             mask = F.pad(mask, (0, capacity - mask.shape[-1]), value=-math.inf)
 
@@ -1296,7 +1298,8 @@ def read_options(
     chance = random.Random(check("seed", seed, Integral, -math.inf, math.inf) % 2**64)
 
     usual = Sampler(guidance=0, noise=1) if given.get("plain") else Sampler()
-    how = asdict(replace(usual, **given))
+    lag = check("lag", given.get("lag", usual.lag), Integral, 0, MAX_STEPS)
+    how = asdict(replace(usual, **{"steps": max(usual.steps, lag)} | given))
     for name, low, high in [("steps", 1, MAX_STEPS), ("lag", 0, how["steps"]), ("buffer", 1, 256)]:
         how[name] = check(name, how[name], Integral, low, high)
     for name in ("guidance", "noise", "temperature"):

@@ -44,7 +44,7 @@ def frontier(results: dict[str, Table]) -> Figure:
 def wavefront(model: sfdiff.SFDiff) -> Figure:
     """How sure each slot is after each pass, under three lags."""
     figure = Figure(figsize=(11, 3), layout="constrained")
-    for axes, lag in zip(figure.subplots(1, 3), (1, 4, 8), strict=True):
+    for axes, lag in zip(figure.subplots(1, 3), (1, 3, 6), strict=True):
         rows: list[list[float]] = []
         model.plan(
             seed=0, lag=lag, watch=lambda _, slots, to=rows: to.append([p for _, p in slots])

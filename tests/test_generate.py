@@ -229,6 +229,11 @@ def test_the_seed_decides(model):
     assert model.generate()[0].text != model.generate()[0].text
 
 
+def test_a_long_lag_alone_takes_as_many_steps(model):
+    (story,) = model.generate(pattern="_ " * 7, lag=8)  # three blocks, one at a time
+    assert story.passes == 3 * 8
+
+
 def test_more_stories_than_one_batch(model):
     assert len(model.generate(pattern="_ _", n=sfdiff.BATCH + 1, steps=1)) == sfdiff.BATCH + 1
 
