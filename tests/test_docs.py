@@ -72,6 +72,19 @@ def test_a_sampling_command_obeys_its_flags(flags, capsys):
         assert len(story["text"]) > len(asked.prompt) + 10
 
 
+def test_the_readme_shows_what_its_commands_print(capsys):
+    readme = PAGES[ROOT / "README.md"]
+    commands = re.findall(r"python sample\.py( -[^`\n]*)", readme)
+    for flags in commands:
+        sample.main([*shlex.split(flags), "--device", "cpu"])
+    for code in re.findall(SNIPPET, readme, re.MULTILINE):
+        exec(code, {})
+    stories = list(filter(None, capsys.readouterr().out.splitlines()))
+    assert len(stories) > len(commands)
+    for story in stories:
+        assert story in readme.replace("\n> ", " ")
+
+
 def test_the_training_commands_are_accepted():
     for flags in found(r"python train\.py( -[^`\n]*)"):
         args = train.parse(shlex.split(flags, comments=True))
