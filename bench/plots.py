@@ -25,7 +25,7 @@ def frontier(results: dict[str, Table]) -> Figure:
         point = timing["ms"], row["Perplexity"]
         axes.scatter(*point, color="C0")
         label = f" {row['Steps']}/{row['Lag']}/{row['Buffer']}"
-        axes.annotate(label, point, fontsize=8, color="C0")
+        axes.annotate(label, point, fontsize=8, color="C0", rotation=45)
     perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
@@ -33,7 +33,7 @@ def frontier(results: dict[str, Table]) -> Figure:
         axes.annotate(name, point, xytext=(-8, -16), textcoords="offset points")
     axes.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
     axes.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(5, None))
-    axes.set_title("Lower left is better. Dots are SF-Diff's steps/lag/buffer")
+    axes.set_title("Lower left is better. Dots are SF-Diff's steps/lag/buffer, on one core")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.xaxis.set_minor_formatter(NullFormatter())
@@ -52,6 +52,7 @@ def wavefront(model: sfdiff.SFDiff) -> Figure:
         sure = torch.tensor([(row + [0] * 80)[:80] for row in rows]).T  # (slots, passes)
         image = axes.imshow(sure, aspect="auto", vmin=0, vmax=1, cmap="Blues", interpolation="none")
         axes.set(title=f"--lag {lag}", xlabel="pass", ylabel="slot", yticks=range(0, 80, 16))
+        axes.locator_params("x", integer=True)
     figure.colorbar(image, label="probability of the best guess")
     return figure
 
