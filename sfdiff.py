@@ -904,11 +904,8 @@ class SentenceBuffer:
                 ahead, layers, mask, table = self.memory
                 layers = [(k[kept], v[kept]) for k, v in layers]
                 self.memory = Memory(ahead[kept], layers, mask[kept], table)
-                self.live, self.seen, self.cache = (
-                    self.live[kept],
-                    self.seen[kept],
-                    self.cache.select(kept),
-                )
+                self.live, self.seen = self.live[kept], self.seen[kept]
+                self.cache = self.cache.select(kept)
             open_first = (word[self.live] == PAD).int().argsort(stable=True)
             self.columns = open_first[:, : max(counts) + -max(counts) % self.sentences]
         return self.live[:, None], self.columns
@@ -1401,9 +1398,8 @@ def upgrade(saved: dict[str, Any]) -> tuple[dict[str, str], dict[str, Tensor]]:
     if saved["format"] == 1:
         slot_tags = (*config.keyword_tags, "name", "pronoun")
         tags = dict(sorted(tags.items(), key=lambda item: item[1] in slot_tags))
-        weights = weights | {
-            "scaffolder.ahead_in.weight": torch.zeros(config.width, 2 * config.width)
-        }
+        unused = torch.zeros(config.width, 2 * config.width)
+        weights = weights | {"scaffolder.ahead_in.weight": unused}
     return tags, weights
 
 
