@@ -21,7 +21,7 @@ def parse() -> argparse.Namespace:
     add("--data", type=Path, nargs="+", required=True, help="the checkpoint's training stories")
     add("--valid", type=Path, required=True, help="at least 224 other real stories")
     add("--checkpoint", type=Path, default=sfdiff.BUNDLED, help="of the bundled model's size")
-    add("--minutes", type=float, nargs=3, default=[75, 36, 8], help="to train each GPT")
+    add("--minutes", type=float, nargs=3, default=[150, 50, 18], help="to train each GPT")
     add("--runs", type=Path, default=Path("runs"), help="where trained models are kept")
     add("--only", nargs="*", metavar="TABLE", help="measure only these; none: redraw the docs")
     add("--device")
