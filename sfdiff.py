@@ -60,14 +60,14 @@ class SFDiff(nn.Module):
         """
         stories: list[Story] = []
         for requests, sampler in read_options(self.vocabulary, prompt, options):
-            # One story gains little by bfloat16, and in float32 its seed repeats on other CPUs.
+            # One story gains little by bfloat16, and in float32 its seed repeats elsewhere.
             with torch.inference_mode(), autocast(self.device, enabled=len(requests) > 1):
                 stories += self.tell(requests, sampler, None if stories else watch)
         return stories
 
     def tell(self, requests: list[Request], sampler: Sampler, watch: Watch) -> list[Story]:
         progress = Progress(requests, watch)
-        rng = torch.Generator(self.device).manual_seed(sampler.seed)
+        rng = torch.Generator().manual_seed(sampler.seed)  # the CPU's, so that devices agree
 
         # Plan: diffusion turns noise into keywords, around those that the user gave.
         template, limits = lay_out(requests, self.config.block, self.device)
@@ -357,7 +357,7 @@ def denoise(
 
     for passes, running in enumerate(schedule(draft, sampler)):
         if sampler.plain or passes == 0:
-            epsilon = sampler.noise * torch.randn(draft.y.shape, generator=rng, device=rng.device)
+            epsilon = sampler.noise * torch.randn(draft.y.shape, generator=rng).to(draft.y.device)
         for blocks, stories in running.items():  # the stories of a batch differ in length
             rows, active = at = draft.locate(stories, blocks)
             y, r, next_r, guess = draft.y[at], draft.r(at), draft.r(at, 1), draft.guess[rows]
@@ -611,8 +611,8 @@ class Head(nn.Module):
 def pick(logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
     """Sample from softmax(logits / temperature). At temperature 0 that is the likeliest word."""
     total = (logits.float() / max(temperature, 1e-6)).softmax(-1).cumsum(-1)
-    chance = 1 - torch.rand(*logits.shape[:-1], 1, generator=rng, device=logits.device)
-    return torch.searchsorted(total, chance * total[..., -1:])[..., 0]
+    chance = torch.rand(*logits.shape[:-1], 1, generator=rng).to(total.device, non_blocking=True)
+    return torch.searchsorted(total, (1 - chance) * total[..., -1:])[..., 0]
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -741,14 +741,31 @@ class Cache:
 
 
 @functools.cache
-def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(forward, dynamic=False)
+def compiled(forward: Callable[..., Any], on_cuda: bool) -> Callable[..., Any]:
+    """A network's pass, whose last argument is its cache. On a GPU it becomes a CUDA graph, which
+    launches all its kernels in one call. A graph may not change its inputs, so it gets a copy.
+    """
+    if not on_cuda:
+        return torch.compile(forward, dynamic=False)
+
+    @torch.compile(dynamic=False, mode="reduce-overhead")
+    def graph(*arguments: Any) -> tuple[Any, list[Tensor]]:
+        cache, own = arguments[-1], Cache.__new__(Cache)
+        own.tensors, own.places = [tensor.clone() for tensor in cache.tensors], cache.places
+        return forward(*arguments[:-1], own), own.tensors
+
+    def replay(*arguments: Any) -> Any:
+        result, changed = graph(*arguments)
+        torch._foreach_copy_(arguments[-1].tensors, changed)
+        return result
+
+    return replay
 
 
 def run(network: nn.Module, compile: bool, *arguments: Any) -> Any:
     if not compile:
         return network(*arguments)
-    forward = compiled(type(network).forward)
+    forward = compiled(type(network).forward, arguments[-1].places.is_cuda)
     try:
         with torch._dynamo.config.patch(cache_size_limit=64):  # one for each shape
             return forward(network, *arguments)
@@ -869,8 +886,8 @@ class SentenceBuffer:
 
     def __init__(self, network: Filler, scaffold: Tensor, how: Sampler):
         self.network, self.fixed = network, how.compile
-        # To be compiled, the slots, sentences and cache come in multiples of these.
-        slots, self.sentences, self.places = (128, 16, 512) if self.fixed else (1, 1, 64)
+        # To be compiled, slots, sentences and cache come in multiples that hold most stories.
+        slots, self.sentences, self.places = (272, 32, 1024) if self.fixed else (1, 1, 64)
         self.scaffold = F.pad(scaffold, (0, slots - scaffold.shape[1] % slots))
         self.memory, self.cache = network.read(self.scaffold), Cache(network, len(scaffold))
         self.live = torch.arange(len(scaffold), device=scaffold.device)  # the unfinished stories

@@ -49,7 +49,7 @@ def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> 
     request = sfdiff.Request(model.vocabulary, random.Random(seed), prompt)
     template, limits = sfdiff.lay_out([request], model.config.block, device)
     words, hints = scaffolder.candidates(limits.words), scaffolder.hints(template)
-    rng, cache = torch.Generator(device).manual_seed(seed), sfdiff.Cache(scaffolder, 1)
+    rng, cache = torch.Generator().manual_seed(seed), sfdiff.Cache(scaffolder, 1)
     scaffold, y = template.pinned.clone(), hints.new_zeros(1, 0, model.config.diffusion_width)
     for slot in range(scaffold.shape[1] - 1):
         cache.reserve(slot, 1)

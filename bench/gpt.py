@@ -51,11 +51,11 @@ class GPT(nn.Module):
     ) -> Iterator[list[int]]:
         """Yield each story's next word after every pass, or PAD once it has ended."""
         device, vocabulary = self.word_table.weight.device, self.vocabulary
-        rng, cache = torch.Generator(device).manual_seed(seed), Cache(self, len(tasks))
+        rng, cache = torch.Generator().manual_seed(seed), Cache(self, len(tasks))
         banned = torch.zeros(len(vocabulary.words), device=device)
         banned[[PAD, UNK, BEGIN] + [END] * bool(tasks[0].length)] = -math.inf
         forced = [task.forced(vocabulary) for task in tasks]
-        logits = sfdiff.compiled(GPT.logits) if compile else GPT.logits
+        logits = sfdiff.compiled(GPT.logits, device.type == "cuda") if compile else GPT.logits
         words, seen = [BEGIN] * len(tasks), torch.arange(2 * data.MAX_WORDS, device=device)
         for position in range(tasks[0].length or data.MAX_WORDS):
             capacity = cache.reserve(position, 1, 256 if compile else 64)
