@@ -68,7 +68,11 @@ def test_compiled_gradients_equal_eager_ones_without_recompiling(model):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_sampling_equals_eager_sampling():
+@pytest.mark.parametrize("on_cuda", [False, True])
+def test_compiled_sampling_equals_eager_sampling(on_cuda, monkeypatch):
+    """The GPU's form, which works on a copy of the cache, runs on a CPU too, without a graph."""
+    compiled = sfdiff.compiled
+    monkeypatch.setattr(sfdiff, "compiled", lambda forward, _: compiled(forward, on_cuda))
     model = toy.random_model(scaffolder_layers=1, filler_layers=1)
     ask = {"scaffold": "_ _ . _ _ _ . " * 3, "steps": 2, "seed": 0, "temperature": 0}
     assert model.generate(**ask, compile=True)[0].text == model.generate(**ask)[0].text
