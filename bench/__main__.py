@@ -14,6 +14,8 @@ import sfdiff
 import train
 from bench import experiments, gpt, report, scale, speed
 
+OF_THE_DEVICE = ("hardware", "latency", "schedule-speed", "memory", "training")  # kept apart
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -21,7 +23,8 @@ def parse() -> argparse.Namespace:
     add("--data", type=Path, nargs="+", required=True, help="the checkpoint's training stories")
     add("--valid", type=Path, required=True, help="at least 224 other real stories")
     add("--checkpoint", type=Path, default=sfdiff.BUNDLED, help="of the bundled model's size")
-    add("--minutes", type=float, nargs=3, default=[150, 50, 18], help="to train each GPT")
+    add("--steps", type=int, default=10800, help="to train each GPT")
+    add("--batch", type=int, default=16, help="stories in each of those steps")
     add("--runs", type=Path, default=Path("runs"), help="where trained models are kept")
     add("--only", nargs="*", metavar="TABLE", help="measure only these; none: redraw the docs")
     add("--device")
@@ -50,9 +53,9 @@ def main() -> None:
     text = corpus.prepare(source, model.vocabulary.tags)
     args.runs.mkdir(exist_ok=True)
     paths = {name: args.runs / f"{name}.pt" for name in gpt.SHAPES}
-    for (name, path), minutes in zip(paths.items(), args.minutes, strict=True):
+    for name, path in paths.items():
         if not path.exists():
-            gpt.fit(name, text, minutes, device, path)
+            gpt.fit(gpt.new(name, text.tags, device), text, args.steps, args.batch, path)
     gpts = {name: gpt.load(name, path, device) for name, path in paths.items()}
     real = list(corpus.read_stories(corpus.Source([args.valid])))
     bench = experiments.Bench(model, gpts, real, device)
@@ -61,7 +64,7 @@ def main() -> None:
         saved = {name: torch.load(path, "cpu", weights_only=True) for name, path in paths.items()}
         return [
             {"Model": name, "Width, layers": "{}, {}".format(*gpt.SHAPES[name])}
-            | {"Minutes": s["minutes"], "Steps": s["step"], "Validation loss": round(s["valid"], 2)}
+            | {"Steps": s["step"], "Validation loss": round(s["valid"], 2)}
             for name, s in saved.items()
         ]
 
@@ -86,13 +89,14 @@ def main() -> None:
         "latency": lambda: speed.latency(model, gpts, bench.prompts),
         "schedule-speed": lambda: speed.schedules(model, bench.prompts),
         "memory": lambda: speed.memory(args.checkpoint, args.runs, device),
-        "training": lambda: speed.training(model, text, device),
+        "training": lambda: speed.training(args.data[0], device),
         "scale": lambda: scale.measure(args.data[0]),
     }
     if unknown := set(args.only or []) - set(tables):
         raise ValueError(f"no table {', '.join(unknown)}; choose among {', '.join(tables)}")
     for name in tables if args.only is None else args.only:
-        report.record(name, tables[name]())
+        is_gpus_own = device.type == "cuda" and name in OF_THE_DEVICE
+        report.record("gpu-" * is_gpus_own + name, tables[name]())
     if not args.only:
         from bench import plots  # only this needs matplotlib
 

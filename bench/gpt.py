@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,43 +103,43 @@ class Task:
         return {position: vocabulary.closest(word) for position, word in self.words().items()}
 
 
-def fit(name: str, text: corpus.Corpus, minutes: float, device: torch.device, path: Path) -> None:
+def fit(model: GPT, text: corpus.Corpus, steps: int, batch: int, path: Path) -> None:
     """Train as train.py does, and keep the weights with the best validation loss.
 
-    The loss is checked 20 times, and an interrupted run goes on from the last check.
+    The loss is checked 10 times, and an interrupted run goes on from the last check.
     """
-    torch.manual_seed(0)
-    model, budget = GPT(*SHAPES[name], text.tags), 60 * minutes
+    device = model.word_table.weight.device
     trainer = train.Trainer(model, device, 0.015)
-    if budget >= train.COMPILE_SECONDS:
-        trainer.compile()
-    valid = [sfdiff.pad(b) for b in itertools.islice(text.valid.batches(8, 0), 16)]
-    first, seconds, best = 0, 0.0, math.inf
+    trainer.compile()
+    valid = [sfdiff.pad(b).to(device) for b in itertools.islice(text.valid.batches(8, 0), 16)]
+    first, best = 0, math.inf
     if (resume := path.with_suffix(".resume")).exists():
         saved = torch.load(resume, map_location="cpu", weights_only=True)
-        first, seconds, best = saved["clock"]
+        first, best = saved["clock"]
         model.load_state_dict(saved["weights"])
         trainer.restore(saved["optimizers"], saved["weights"])
-    batches, step = text.train.batches(16, 0, skip=first), first
-    for check in range(int(20 * seconds / budget) + 1, 21):
-        while seconds < budget * check / 20:
-            started = time.perf_counter()
-            trainer.backward(sfdiff.pad(next(batches), multiple=8))
-            trainer.update(step, seconds / budget)
-            seconds += (time.perf_counter() - started) * (step > first)  # not the compiling
-            step += 1
+    batches = text.train.batches(batch, 0, skip=first)
+    for step in range(first + 1, steps + 1):
+        trainer.backward(sfdiff.pad(next(batches), multiple=8))
+        trainer.update(step - 1, (step - 1) / steps)
+        if 10 * step // steps == 10 * (step - 1) // steps:
+            continue
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            loss = sum(model(batch.to(device))[0].item() for batch in valid) / len(valid)
-        corpus.log(f"{name}, step {step}, {seconds / 60:.1f} minutes: validation {loss:.3f}")
+            loss = sum(model(words)[0].item() for words in valid) / len(valid)
+        corpus.log(f"{path.stem}, step {step}: validation {loss:.3f}")
         weights = {"tags": text.tags, "weights": model.state_dict()}
         if loss < best:
             best = loss
-            about = {"minutes": minutes, "step": step, "valid": loss}
-            corpus.save(weights | about, path.with_suffix(".best"))
+            corpus.save(weights | {"step": step, "valid": loss}, path.with_suffix(".best"))
         optimizers = [optimizer.state_dict() for optimizer in trainer.optimizers]
-        corpus.save(weights | {"clock": (step, seconds, best), "optimizers": optimizers}, resume)
+        corpus.save(weights | {"clock": (step, best), "optimizers": optimizers}, resume)
     path.with_suffix(".best").replace(path)
     resume.unlink()
+
+
+def new(name: str, tags: dict[str, str], device: torch.device) -> GPT:
+    torch.manual_seed(0)
+    return GPT(*SHAPES[name], tags).to(device)
 
 
 def load(name: str, path: Path | str, device: torch.device | str) -> GPT:

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import corpus
 import data
 import sfdiff
 import train
@@ -75,6 +75,7 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
     def gpt_batch(gpt: GPT, words: int, _: int) -> list[str]:
         return gpt.tell([Task(length=words)] * 32, 0.7)
 
+    torch._dynamo.config.cache_size_limit = 64  # past the limit, a model would run eagerly
     stories = [tell(False, i) for i in range(STORIES)]
     added = [words_in(s.text) - words_in(p) + 1 for s, p in zip(stories, prompts, strict=False)]
     words = round(statistics.median(added))
@@ -88,7 +89,7 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
         if sfdiff.precision(gpt.word_table.weight.device) == torch.bfloat16:
             half = copy.deepcopy(gpt).bfloat16()
             runners[name, "compiled, bfloat16"] = partial(gpt_words, half, words, True)
-    for name in ("SF-Diff", *gpts):
+    for name in ("SF-Diff", *gpts) if model.device.type == "cpu" else ():
         runners[name, "eager, all cores"] = partial(on_all_cores, runners[name, "eager"])
     ms, rows = race(runners, STORIES), []
 
@@ -153,19 +154,30 @@ def memory(checkpoint: Path, runs: Path, device: torch.device) -> Table:
     ]
 
 
-def training(model: SFDiff, text: corpus.Corpus, device: torch.device) -> Table:
-    chosen = list(itertools.islice(text.train.batches(16, seed=0), 10))
-    batches = [data.make_batch(stories, model.vocabulary, model.config, [0]) for stories in chosen]
-    trainers = {
-        mode: train.Trainer(copy.deepcopy(model), device, 0) for mode in ("eager", "compiled")
-    }
-    trainers["compiled"].compile()
+def training(path: Path, device: torch.device) -> Table:
+    """The device's own preset, with the making of its batches, one of which is the longest."""
+    preset = train.PRESETS["gpu" if device.type == "cuda" else "cpu"]
+    model, text = train.build(replace(preset, data=(str(path),)), {}, Path())
+    chosen = list(itertools.islice(text.train.batches(preset.batch, seed=0), 30))
+    longest = next(
+        i
+        for i in data.batch_order(text.train.lengths, preset.batch, 0)
+        if text.train.lengths[i].max() == text.train.lengths.max()
+    )
+    chosen.append([text.train[i] for i in longest])
+    trainer, rows = train.Trainer(model, device, 0), []
 
-    def steps(trainer: train.Trainer, _: int) -> None:
-        for batch in batches:
-            trainer.backward(batch)
+    def steps(_: int) -> None:
+        for stories in chosen:
+            trainer.backward(data.make_batch(stories, model.vocabulary, model.config, [0]))
             trainer.update(0, 0)
 
-    ms = race({mode: partial(steps, trainer) for mode, trainer in trainers.items()}, 1)
-    words = sum(len(story) for stories in chosen for story in stories)
-    return [{"Training": mode, "Words/s": round(1000 * words / time)} for mode, time in ms.items()]
+    for mode in ("eager", "compiled"):
+        ms, words = race({mode: steps}, 1)[mode], sum(map(len, itertools.chain(*chosen)))
+        rows.append({"Training": mode, "Words/s": round(1000 * words / ms)})
+        if device.type == "cuda":
+            rows[-1]["Peak MB on the GPU"] = torch.cuda.max_memory_reserved(device) >> 20
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+        trainer.compile()
+    return rows

@@ -4,6 +4,8 @@ import pytest
 import torch
 import toy
 
+import corpus
+import train
 from bench import experiments, gpt, quality, report
 from sfdiff import BEGIN, END, PAD, UNK
 
@@ -29,6 +31,26 @@ def test_the_gpt_is_given_prompts_and_keywords(baseline):
     tasks = [gpt.Task("Zorb saw"), gpt.Task(keywords={90: "quokka"})]
     prompted, steered = baseline.tell(tasks, 1.0)
     assert prompted.startswith("Zorb saw") and "quokka" in steered
+
+
+def test_an_interrupted_gpt_ends_as_an_unbroken_one(text_file, tmp_path, monkeypatch):
+    def fit(name):
+        gpt.fit(gpt.new("tiny-gpt", text.tags, "cpu"), text, 20, 4, tmp_path / name)
+        return torch.load(tmp_path / name, weights_only=True)
+
+    def interrupt(message):
+        if "step 10:" in message:
+            raise KeyboardInterrupt
+
+    text = corpus.prepare(corpus.Source([text_file]), toy.TAGS)
+    monkeypatch.setattr(train.Trainer, "compile", lambda _: None)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(corpus, "log", interrupt)
+        fit("broken.pt")
+    assert torch.load(tmp_path / "broken.resume", weights_only=True)["clock"][0] == 8
+    resumed, unbroken = fit("broken.pt"), fit("unbroken.pt")
+    assert resumed["step"] == unbroken["step"] == 20
+    torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
 
 
 def test_the_largest_gpt_has_sfdiffs_size(bundled):
