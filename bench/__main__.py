@@ -96,7 +96,7 @@ def main() -> None:
         raise ValueError(f"no table {', '.join(unknown)}; choose among {', '.join(tables)}")
     for name in tables if args.only is None else args.only:
         is_gpus_own = device.type == "cuda" and name in OF_THE_DEVICE
-        report.record("gpu-" * is_gpus_own + name, tables[name]())
+        report.record(f"gpu-{name}" if is_gpus_own else name, tables[name]())
     if not args.only:
         from bench import plots  # only this needs matplotlib
 

@@ -89,8 +89,9 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
         if sfdiff.precision(gpt.word_table.weight.device) == torch.bfloat16:
             half = copy.deepcopy(gpt).bfloat16()
             runners[name, "compiled, bfloat16"] = partial(gpt_words, half, words, True)
-    for name in ("SF-Diff", *gpts) if model.device.type == "cpu" else ():
-        runners[name, "eager, all cores"] = partial(on_all_cores, runners[name, "eager"])
+    if model.device.type == "cpu":
+        for name in ("SF-Diff", *gpts):
+            runners[name, "eager, all cores"] = partial(on_all_cores, runners[name, "eager"])
     ms, rows = race(runners, STORIES), []
 
     for name, network in {"SF-Diff": model, **gpts}.items():
@@ -165,6 +166,7 @@ def training(path: Path, device: torch.device) -> Table:
         if text.train.lengths[i].max() == text.train.lengths.max()
     )
     chosen.append([text.train[i] for i in longest])
+    words = sum(len(story) for stories in chosen for story in stories)
     trainer, rows = train.Trainer(model, device, 0), []
 
     def steps(_: int) -> None:
@@ -173,11 +175,12 @@ def training(path: Path, device: torch.device) -> Table:
             trainer.update(0, 0)
 
     for mode in ("eager", "compiled"):
-        ms, words = race({mode: steps}, 1)[mode], sum(map(len, itertools.chain(*chosen)))
+        if mode == "compiled":
+            trainer.compile()
+        ms = race({mode: steps}, 1)[mode]
         rows.append({"Training": mode, "Words/s": round(1000 * words / ms)})
         if device.type == "cuda":
             rows[-1]["Peak MB on the GPU"] = torch.cuda.max_memory_reserved(device) >> 20
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
-        trainer.compile()
     return rows
