@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from tqdm import tqdm
 
 import sfdiff
@@ -98,6 +99,28 @@ def log_prior(ids: np.ndarray, vocabulary: Vocabulary) -> torch.Tensor:
     is_content = [i in vocabulary.content for i in range(len(counts))]
     counts *= np.where(vocabulary.is_keyword, 1, np.where(is_content, 0.2, 1e-4))
     return torch.from_numpy(np.log(counts / counts.sum())).float()
+
+
+def word_vectors(ids: np.ndarray, size: int, width: int) -> torch.Tensor:
+    """(V, D) embeddings to start from: words are alike if they have the same neighbours.
+
+    This is the SVD of smoothed pointwise mutual information (Levy and Goldberg, 2014). It takes
+    seconds, and spares a short run from learning it by gradient descent.
+    """
+    words, columns = torch.from_numpy(ids[:3_000_000].astype(np.int64)), min(size, 1024)
+    rank = torch.bincount(words, minlength=size).argsort(descending=True, stable=True).argsort()
+    neighbours, parts = rank[words].clamp(max=columns - 1), []  # rare ones share the last column
+    for distances in ([1], [-1], [*range(-10, -1), *range(2, 11)]):  # before, after, and nearby
+        counts = torch.zeros(size, columns)
+        for distance in distances:
+            counts.index_put_((words, neighbours.roll(distance)), torch.ones(1), accumulate=True)
+        by_chance = counts.sum(1, keepdim=True) * counts.sum(0) / counts.sum()
+        parts.append(((counts + 1) / (by_chance + 1)).log())
+    left, strength, _ = torch.svd_lowrank(torch.cat(parts, 1), min(width, size))
+    spread = torch.nn.init.orthogonal_(torch.empty(len(strength), width))  # over all D dimensions
+    vectors = F.normalize((left * strength.sqrt()) @ spread)
+    jitter = 0.1 * F.normalize(torch.randn(size, width))  # for words whose counts are the same
+    return F.normalize(vectors + jitter) * width**0.5
 
 
 # ------------------------------------------------------------------------------------------------

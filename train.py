@@ -18,10 +18,10 @@ import shlex
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -59,7 +59,7 @@ def train(run: Run, interrupted: threading.Event) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a run is. Each is a flag, and the defaults are the `cpu` preset."""
+    """What a run is. All but the last are flags, and the defaults are the `cpu` preset."""
 
     preset: str = "cpu"
     width: int = 128
@@ -68,7 +68,7 @@ class Settings:
     keyword_tags: tuple[str, ...] = ("noun",)
     loss: str = "ce"
     batch: int = 16  # stories in a step, for each process
-    lr: float = 0.015  # the peak for the layers' matrices; the other weights' is in proportion
+    lr: float = 0.025  # the peak for the matrices; the other weights' is in proportion
     seed: int = 0
     init: str | None = None
     minutes: float | None = 10
@@ -76,12 +76,13 @@ class Settings:
     data: tuple[str, ...] = ()
     layout: str | None = None
     column: str | None = None
+    recipe: int = 2  # see RECIPES
 
 
 PRESETS = {
     "tiny": Settings("tiny", 64, 2, 2, batch=8, minutes=1),
     "cpu": Settings(),
-    "gpu": Settings("gpu", 384, 6, 4, batch=32, minutes=45),
+    "gpu": Settings("gpu", 384, 6, 4, batch=32, lr=0.015, minutes=45),
 }
 VOCABULARY = {"tiny": 1024, "cpu": 4096, "gpu": 8192}
 
@@ -89,19 +90,31 @@ VOCABULARY = {"tiny": 1024, "cpu": 4096, "gpu": 8192}
 # A step
 
 
+class Recipe(NamedTuple):
+    matrices: str  # Muon trains the weights whose names match this, and AdamW the rest
+    momentum: float  # Muon's
+    rates: tuple[float, float, float]  # over --lr: the matrices', the tables', the rest's
+
+
+RECIPES = {
+    1: Recipe("layers|crosses", 0.95, (1, 1 / 0.15, 1 / 3.75)),  # for runs that began under it
+    2: Recipe("layers|crosses|head|_in.weight", 0.85, (1, 1.6, 0.16)),  # every linear map
+}
+
+
 class Trainer:
     """Optimises a module that maps a batch to (the loss, the losses to report)."""
 
-    def __init__(self, model: nn.Module, device: torch.device, lr: float):
+    def __init__(self, model: nn.Module, device: torch.device, lr: float, recipe: int = 2):
         self.model, self.device, self.dtype = model.to(device), device, sfdiff.precision(device)
-        named = dict(model.named_parameters())
-        body = [name for name in named if "layers" in name or "crosses" in name]
+        named, (pattern, momentum, rates) = dict(model.named_parameters()), RECIPES[recipe]
+        body = [name for name in named if re.search(pattern, name)]
         tables = [name for name in named if "table" in name]
         self.names = [body, tables, [name for name in named if name not in body + tables]]
         matrices, *others = ([named[name] for name in group] for group in self.names)
         adam = torch.optim.AdamW([{"params": p} for p in others], betas=(0.9, 0.95), foreach=True)
-        self.optimizers = [Muon(matrices, 0.0, self.dtype), adam]
-        self.peak_rates = [lr, lr / 0.15, lr / 3.75]  # body, tables, rest
+        self.optimizers = [Muon(matrices, 0.0, momentum, self.dtype), adam]
+        self.peak_rates = [lr * rate for rate in rates]
         self.forward = (
             nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
         )
@@ -160,9 +173,9 @@ class Muon(torch.optim.Optimizer):
     torch.optim.Muon always computes in bfloat16, which is very slow on hardware that lacks it.
     """
 
-    def __init__(self, matrices: Iterable[Tensor], lr: float, dtype: torch.dtype):
+    def __init__(self, matrices: Iterable[Tensor], lr: float, momentum: float, dtype: torch.dtype):
         super().__init__(matrices, {"lr": lr})
-        self.dtype = dtype
+        self.momentum, self.dtype = momentum, dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -170,8 +183,8 @@ class Muon(torch.optim.Optimizer):
         for matrix in self.param_groups[0]["params"]:
             if not self.state[matrix]:
                 self.state[matrix]["momentum"] = torch.zeros_like(matrix)
-            momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 0.05)
-            update = matrix.grad.lerp(momentum, 0.95).to(self.dtype)
+            momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - self.momentum)
+            update = matrix.grad.lerp(momentum, self.momentum).to(self.dtype)
             alike.setdefault(matrix.shape, []).append((matrix, update))
         for (rows, columns), pairs in alike.items():
             x = torch.stack([update.T if rows > columns else update for _, update in pairs])
@@ -232,7 +245,7 @@ class Run:
         self.model, self.text = build(settings, saved, args.out)
         if is_first and self.processes > 1:
             dist.barrier()
-        self.trainer = Trainer(self.model, device, settings.lr)
+        self.trainer = Trainer(self.model, device, settings.lr, settings.recipe)
         self.clock = Clock(saved.get("step", 0), saved.get("seconds", 0.0), saved.get("pace", 0.0))
         self.best: dict[str, Any] = saved.get("best", {"loss": math.inf})
         if saved:
@@ -359,6 +372,9 @@ def build(settings: Settings, saved: dict[str, Any], out: Path) -> tuple[SFDiff,
         text, is_new_split = corpus.prepare(source, VOCABULARY[settings.preset]), True
         shape: Any = {name: getattr(settings, name) for name in OF_THE_MODEL}
         model = SFDiff(Config(heads=8 if settings.preset == "gpu" else 4, **shape), text.tags)
+        vectors = data.word_vectors(text.train.ids, len(model.vocabulary.words), settings.width)
+        for network in (model.scaffolder, model.filler):
+            network.word_table.weight.data.copy_(vectors)
     if is_new_split:
         model.scaffolder.log_prior.copy_(data.log_prior(text.train.ids, model.vocabulary))
     if saved and text.fingerprint != saved["fingerprint"]:
@@ -419,6 +435,7 @@ def read_run(path: Path) -> dict[str, Any]:
     saved = sfdiff.read_checkpoint(path)
     if not {"settings", "optimizers", "fingerprint"} <= saved.keys():
         raise ValueError(f"{path}: only a model, not a run to resume; fine-tune it with --init")
+    saved["settings"].setdefault("recipe", 1)
     if saved["format"] == 1:  # its presets fixed these
         old = saved["settings"]
         batch, lr = (
@@ -433,7 +450,7 @@ def read_run(path: Path) -> dict[str, Any]:
 
 def settle(args: argparse.Namespace, saved: dict[str, Any], device: torch.device) -> Settings:
     """The flags that were given, over those of the run, or of --init and the preset."""
-    given = {f.name: vars(args)[f.name] for f in fields(Settings) if vars(args)[f.name] is not None}
+    given = {n: vars(args)[n] for n in asdict(Settings()) if vars(args).get(n) is not None}
     if args.minutes or args.steps:
         given |= {"minutes": args.minutes, "steps": args.steps}
     base = PRESETS[args.preset or ("gpu" if device.type == "cuda" else "cpu")]

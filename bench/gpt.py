@@ -109,7 +109,7 @@ def fit(model: GPT, text: corpus.Corpus, steps: int, batch: int, path: Path) -> 
     The loss is checked 10 times, and an interrupted run goes on from the last check.
     """
     device = model.word_table.weight.device
-    trainer = train.Trainer(model, device, 0.015)
+    trainer = train.Trainer(model, device, 0.015, recipe=1)  # as the bundled model was trained
     trainer.compile()
     valid = [sfdiff.pad(b).to(device) for b in itertools.islice(text.valid.batches(8, 0), 16)]
     first, best = 0, math.inf

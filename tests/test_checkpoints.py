@@ -44,6 +44,7 @@ def test_a_format_1_run_resumes_whole(released_run, capsys):
     now = torch.load("out/resume.pt")
     assert "reads the run's text differently" in capsys.readouterr().err
     assert (now["format"], now["step"], now["settings"]["batch"]) == (sfdiff.FORMAT, 20, 8)
+    assert now["settings"]["recipe"] == 1
     assert not now["weights"].pop("scaffolder.ahead_in.weight").any()
     torch.testing.assert_close(now["weights"], released_run["weights"], atol=0, rtol=0)
     for ours, theirs in zip(now["optimizers"], released_run["optimizers"], strict=True):

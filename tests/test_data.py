@@ -10,6 +10,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 import toy
 
 import corpus
@@ -264,3 +265,11 @@ def test_training_pretends_every_kind_of_request(model):
     has_ending, has_wanted = (template.pinned == END).any(1), template.wanted.any(1)
     for kind in (has_pattern, has_ending, has_wanted & ~has_ending, ~template.pinned[:, 1:].any(1)):
         assert 0.05 < kind.float().mean() < 0.5
+
+
+@pytest.mark.parametrize(("size", "width"), [(14, 64), (1100, 16)])
+def test_every_word_gets_a_vector_of_its_own_even_from_the_shortest_text(size, width):
+    torch.manual_seed(0)
+    vectors = data.word_vectors(np.array([sfdiff.BEGIN, 13, sfdiff.END], np.uint16), size, width)
+    torch.testing.assert_close(vectors.square().mean(1), torch.ones(size))
+    assert len(vectors.round(decimals=2).unique(dim=0)) == size

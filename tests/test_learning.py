@@ -84,7 +84,7 @@ def test_muon_makes_each_update_nearly_orthogonal():
     for matrix, size in zip(matrices, (1, 1000, 1), strict=True):
         gradient = size * F.normalize(torch.randn(8, 32)) * torch.logspace(-1, 1, 8)[:, None]
         matrix.grad = gradient if len(matrix) == 8 else gradient.T.contiguous()
-    train.Muon(matrices, 1.0, torch.float32).step()
+    train.Muon(matrices, 1.0, 0.85, torch.float32).step()
     for matrix, scale in zip(matrices, (1, 1, 2), strict=True):
         values = torch.linalg.svdvals(matrix) / scale
         assert values.min() > 0.6 and values.max() < 1.3

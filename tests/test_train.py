@@ -196,6 +196,22 @@ def test_size_batch_and_rate_are_flags_and_a_short_run_has_a_curve(fit, out, mon
     assert sizes == {3} and rates == [pytest.approx(0.02 / 20)] and len(metrics(out)) >= 9
 
 
+def test_muon_trains_every_linear_map_and_nothing_else(model):
+    (muon,) = train.Trainer(model, torch.device("cpu"), 0).optimizers[0].param_groups
+    linear = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+    assert set(muon["params"]) == {module.weight for module in linear}
+
+
+def test_a_new_run_starts_with_like_words_near_each_other(fit, out):
+    fit("--steps", 1)
+    model = sfdiff.load(out)
+    names = model.vocabulary.encode(toy.NAMES)
+    for network in (model.scaffolder, model.filler):
+        table = network.word_table.weight
+        for name in names:
+            assert set((table @ table[name]).topk(len(names)).indices.tolist()) == set(names)
+
+
 def test_the_best_weights_are_kept_and_overfitting_is_named(fit, out, monkeypatch, capsys):
     losses, weights = iter([3, 1, 2]), []
 
