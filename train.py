@@ -97,7 +97,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    1: Recipe("layers|crosses", 0.95, (1, 1 / 0.15, 1 / 3.75)),  # for runs that began under it
+    1: Recipe("layers|crosses", 0.95, (1, 1 / 0.15, 1 / 3.75)),  # older runs and bench/gpt.py
     2: Recipe("layers|crosses|head|_in.weight", 0.85, (1, 1.6, 0.16)),  # every linear map
 }
 
