@@ -105,7 +105,9 @@ RECIPES = {
 class Trainer:
     """Optimises a module that maps a batch to (the loss, the losses to report)."""
 
-    def __init__(self, model: nn.Module, device: torch.device, lr: float, recipe: int = 2):
+    def __init__(
+        self, model: nn.Module, device: torch.device, lr: float, recipe: int = Settings.recipe
+    ):
         self.model, self.device, self.dtype = model.to(device), device, sfdiff.precision(device)
         named, (pattern, momentum, rates) = dict(model.named_parameters()), RECIPES[recipe]
         body = [name for name in named if re.search(pattern, name)]
