@@ -1212,9 +1212,16 @@ class Request:
             keeps_capital = is_typed and not word.islower()
             words.append(word if keeps_capital else self.vocabulary.recase(word, words))
         wants_space = bool(self.prompt[-1:].strip())
-        for text, i in zip(spell(words)[len(self.prompt_words) :], pattern, strict=False):
+        texts = ["" if is_stray(words, at) else text for at, text in enumerate(spell(words))]
+        for text, i in zip(texts[len(self.prompt_words) :], pattern, strict=False):
             yield text if wants_space else text.lstrip(), i == BLANK
             wants_space = wants_space or bool(text)
+
+
+def is_stray(words: list[str], at: int) -> bool:
+    """A plan leaves room for words after a quote. If none come, two marks meet: "Hi!". "Hi,"."""
+    before, after = "".join(words[at - 2 : at + 1]), "".join(words[at : at + 3])
+    return bool(re.fullmatch("[.!?]”[.!?]", before) or re.fullmatch(",”[.!?]", after))
 
 
 def read_scaffold(scaffold: str) -> list[str]:

@@ -90,12 +90,34 @@ def test_a_keyword_may_land_anywhere(model):
 
 
 def test_every_keyword_of_the_scaffold_is_in_the_story(bundled):
+    def without_strays(keywords):
+        return re.sub(r'(?<=[.!?] ") [.!?]', "", " ".join(keywords).lower())
+
     for story in bundled.generate(n=8, seed=0):
-        keywords = [
-            text.strip().lower() for text, is_keyword in story.pieces if is_keyword and text
-        ]
-        assert keywords == [word.lower() for word in story.scaffold]
+        keywords = [text.strip() for text, is_keyword in story.pieces if is_keyword and text]
+        assert without_strays(keywords) == without_strays(story.scaffold)
         assert story.text == "".join(text for text, _ in story.pieces)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "written", "expected"),
+    [
+        ("", '"Go!". he ran.', '"Go!" He ran.'),
+        ("", '"Go?"? "No.".', '"Go?" "No."'),
+        ("", '"Go,". he ran.', '"Go". He ran.'),
+        ('"Go!" ', ". he ran.", '"Go!" He ran.'),
+        ('"Go!".', "he ran.", '"Go!". He ran.'),  # what was typed stays
+        ("", '"Go!" he said.', '"Go!" he said.'),
+        ("", 'It said "go". "Why?!"', 'It said "go". "Why?!"'),
+    ],
+)
+def test_a_quote_is_printed_with_one_mark(bundled, prompt, written, expected):
+    request = sfdiff.Request(bundled.vocabulary, random.Random(0), prompt)
+    words = sfdiff.tokenize(re.sub(r" +\.", ".", f"{prompt} {written}"))
+    words = words[len(request.prompt_words) :]
+    keywords = list(filter(request.is_slot, request.prompt_words + words))
+    pattern = [sfdiff.BLANK if request.is_slot(word) else request.id(word) for word in words]
+    assert "".join(text for text, _ in request.pieces(keywords, pattern)) == expected
 
 
 @pytest.mark.parametrize(
