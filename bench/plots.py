@@ -32,6 +32,7 @@ def frontier(results: dict[str, Table]) -> Figure:
         axes.scatter(*point, s=160, marker="*", color="C0" if name == "SF-Diff" else "C1")
         axes.annotate(name, point, xytext=(-8, -16), textcoords="offset points")
     axes.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
+    axes.margins(0.1)  # room for the labels
     axes.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(5, None))
     axes.set_title("Lower left is better. Dots are SF-Diff's steps/lag/buffer, on one core")
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
