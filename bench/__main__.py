@@ -11,7 +11,6 @@ import torch
 
 import corpus
 import sfdiff
-import train
 from bench import experiments, gpt, report, scale, speed
 
 OF_THE_DEVICE = ("hardware", "latency", "schedule-speed", "memory", "training")  # kept apart
@@ -47,7 +46,7 @@ def verse(model: sfdiff.SFDiff) -> report.Table:
 
 def main() -> None:
     args = parse()
-    train.tune_cpu()
+    torch.set_flush_denormal(True)  # not all of train.tune_cpu, whose small caches slow sampling
     device, source = sfdiff.choose_device(args.device), corpus.Source(args.data)
     model = sfdiff.load(args.checkpoint, str(device))
     text = corpus.prepare(source, model.vocabulary.tags)

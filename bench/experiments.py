@@ -44,7 +44,10 @@ def matched_temperature(gpt: GPT, tasks: Sequence[Task], across: float) -> float
 
 @torch.inference_mode()
 def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> str:
-    """The control without diffusion: the next-keyword head plans, and the same filler writes."""
+    """The control without diffusion: the next-keyword head plans, and the same filler writes.
+
+    It has `repeat_penalty` too, or repetition would flatter its perplexity.
+    """
     scaffolder, device = model.scaffolder, model.device
     request = sfdiff.Request(model.vocabulary, random.Random(seed), prompt)
     template, limits = sfdiff.lay_out([request], model.config.block, device)
@@ -58,6 +61,7 @@ def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> 
         rest = cache.places, hints[:, here], mask[:, :, slot:], words, cache
         forecast = scaffolder(scaffold[:, here], y, y[..., 0], no_slots, *rest)[1][0, 0]
         logits = words.table @ forecast + words.log_prior + limits.bans[limits.kind[0, slot + 1]]
+        logits -= sfdiff.repeat_penalty(scaffold, slice(slot + 1, slot + 2), limits.words)[0, 0]
         if scaffold[0, slot + 1] == sfdiff.PAD:
             scaffold[0, slot + 1] = limits.words[sfdiff.pick(logits, temperature, rng)]
         if scaffold[0, slot + 1] == sfdiff.END:
@@ -158,7 +162,7 @@ class Bench:
             rest = plan[len(model.split(prompt)[0]) :]
             scrambled.append([chance.choice(pool) if word.isalpha() else word for word in rest])
         sets = {"diffusion": self.few}
-        for temperature in (0.8, 0.9):
+        for temperature in (0.7, 0.8):
             told = [left_to_right(model, p, i, temperature) for i, p in enumerate(prompts)]
             sets[f"left to right, temperature {temperature}"] = told
         for name, scaffolds in [("the real story", plans), ("random keywords", scrambled)]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,12 +33,13 @@ class GPT(nn.Module):
         self.word_table = nn.Embedding(len(self.vocabulary.words), width)
         self.layers = nn.ModuleList(sfdiff.Layer(self.config) for _ in range(layers))
         self.head = sfdiff.Head(self.config)
+        self.linear: Callable[[Tensor, Tensor], Tensor] = F.linear  # see `fused`
 
     def logits(self, words: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         x, rotation = self.word_table(words), sfdiff.rotary(positions[None], self.config)
         for i, layer in enumerate(self.layers):
             x = layer(x, rotation, mask, cache and cache.layer(i))
-        return self.head(x) @ self.word_table.weight.T  # (B, T, V)
+        return self.linear(self.head(x), self.word_table.weight)  # (B, T, V)
 
     def forward(self, words: Tensor) -> tuple[Tensor, Tensor]:
         positions = torch.arange(words.shape[1], device=words.device)
@@ -101,6 +105,31 @@ class Task:
 
     def forced(self, vocabulary: sfdiff.Vocabulary) -> dict[int, int]:
         return {position: vocabulary.closest(word) for position, word in self.words().items()}
+
+
+def fused(model: GPT) -> GPT:
+    """A copy that can only `write`. Its matrix products are sums, which torch.compile fuses.
+
+    A GPT's pass has one row, for which a CPU's matrix library is slow. SF-Diff's have dozens.
+    """
+
+    def as_sum(x: Tensor, weight: Tensor) -> Tensor:
+        return (x.float()[..., None, :] * weight.float()).sum(-1).to(weight.dtype)
+
+    def attend(own: Any, x: Tensor, rotation: Any, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        q = own.query(x).unflatten(2, (own.heads, -1)).transpose(1, 2)  # (B, H, 1, D/H)
+        q = sfdiff.rotate(sfdiff.norm(q), rotation).float() / math.sqrt(q.shape[-1])
+        scores = (q * k).sum(-1)[:, :, None].masked_fill(~mask, -math.inf)  # (B, H, 1, T)
+        return own.out((scores.softmax(-1).mT * v).sum(2).flatten(1)[:, None])
+
+    model = copy.deepcopy(model)
+    model.linear = as_sum
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            vars(module)["forward"] = functools.partial(as_sum, weight=module.weight)
+        elif isinstance(module, sfdiff.Attention):
+            vars(module)["forward"] = functools.partial(attend, module)
+    return model
 
 
 def fit(model: GPT, text: corpus.Corpus, steps: int, batch: int, path: Path) -> None:

@@ -25,12 +25,12 @@ def frontier(results: dict[str, Table]) -> Figure:
         point = timing["ms"], row["Perplexity"]
         axes.scatter(*point, color="C0")
         label = f" {row['Steps']}/{row['Lag']}/{row['Buffer']}"
-        axes.annotate(label, point, fontsize=8, color="C0", rotation=45)
+        axes.annotate(label, point, fontsize=8, color="C0", rotation=90)
     perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
         axes.scatter(*point, s=160, marker="*", color="C0" if name == "SF-Diff" else "C1")
-        axes.annotate(name, point, xytext=(-8, -16), textcoords="offset points")
+        axes.annotate(name, point, xytext=(-8, 10), textcoords="offset points")
     axes.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
     axes.margins(0.1)  # room for the labels
     axes.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(5, None))

@@ -14,18 +14,22 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
+import torch._inductor.config as inductor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import data
 import sfdiff
 import train
 from bench.experiments import SCHEDULES
-from bench.gpt import GPT, SHAPES, Task
+from bench.gpt import GPT, SHAPES, Task, fused
 from bench.report import Table
 from sfdiff import SFDiff
 
 STORIES = 15
+Runner = Callable[[int], Any]  # does round i's work
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
@@ -43,7 +47,7 @@ def words_in(text: str) -> int:
     return len(sfdiff.tokenize(text))
 
 
-def race(runners: dict[Any, Callable[[int], Any]], rounds: int) -> dict[Any, float]:
+def race(runners: dict[Any, Runner], rounds: int) -> dict[Any, float]:
     """Each runner's median milliseconds. Round i is run twice, and the first time warms up."""
     ms: dict[Any, list[float]] = {name: [] for name in runners}
     for i, (name, runner) in itertools.product(range(rounds), runners.items()):
@@ -56,11 +60,64 @@ def gpt_words(gpt: GPT, words: int, compile: bool, seed: int) -> list[list[int]]
     return list(gpt.write([Task(length=words)], seed, 0.7, compile))
 
 
-def on_all_cores(runner: Callable[[int], Any], i: int) -> None:
+def on_all_cores(runner: Runner, i: int) -> None:
     before = torch.get_num_threads()
     torch.set_num_threads(os.cpu_count() or 1)
     runner(i)
     torch.set_num_threads(before)
+
+
+def in_float32(runner: Runner, i: int) -> Any:
+    with patch.object(sfdiff, "precision", return_value=torch.float32):
+        return runner(i)
+
+
+def in_bfloat16(runner: Runner, i: int) -> Any:
+    """As `generate` computes a batch. Left alone, it keeps a single story in float32."""
+    autocast = sfdiff.autocast
+    with patch.object(sfdiff, "autocast", lambda device, enabled: autocast(device)):
+        return runner(i)
+
+
+def with_plain_attention(runner: Runner, i: int) -> Any:
+    """Matrix products and a softmax, which can beat torch's fused kernel in bfloat16."""
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    with sdpa_kernel(SDPBackend.MATH):
+        return runner(i)
+
+
+def gpt_forms(gpt: GPT, words: int) -> dict[str, Runner]:
+    device, compiled = gpt.word_table.weight.device, {"": gpt}
+    if sfdiff.precision(device) == torch.bfloat16:
+        compiled[", bfloat16"] = copy.deepcopy(gpt).bfloat16()
+    if device.type == "cpu":
+        compiled |= {f", fused{form}": fused(network) for form, network in compiled.items()}
+    return {"eager": partial(gpt_words, gpt, words, False)} | {
+        f"compiled{form}": partial(gpt_words, network, words, True)
+        for form, network in compiled.items()
+    }
+
+
+def throughput(model: SFDiff, gpts: dict[str, GPT], words: int) -> dict[str, float]:
+    """Each model's words a second at batch 32, eager, in the best of three forms."""
+
+    def tell(_: int) -> int:
+        return sum(words_in(story.text) for story in model.generate(n=32, seed=0))
+
+    def gpt_tell(gpt: GPT, _: int) -> int:
+        return words * len(gpt.tell([Task(length=words)] * 32, 0.7))
+
+    runners: dict[Any, Runner] = {}
+    for name in ("SF-Diff", *gpts):
+        full = half = tell if name == "SF-Diff" else partial(gpt_tell, gpts[name])
+        if name in gpts:  # it runs faster with its weights cast beforehand
+            half = partial(gpt_tell, copy.deepcopy(gpts[name]).to(sfdiff.precision(model.device)))
+        forms = half, partial(with_plain_attention, half), partial(in_float32, full)
+        runners |= {(name, i): form for i, form in enumerate(forms)}
+    best: dict[str, float] = {}
+    for (name, i), ms in race(runners, 3).items():
+        best[name] = max(best.get(name, 0), 1000 * runners[name, i](0) / ms)
+    return best
 
 
 def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Table:
@@ -69,52 +126,40 @@ def latency(model: SFDiff, gpts: dict[str, GPT], prompts: Sequence[str]) -> Tabl
     def tell(compile: bool, i: int) -> sfdiff.Story:
         return model.generate(prompts[i], seed=i, compile=compile)[0]
 
-    def tell_batch(seed: int) -> list[sfdiff.Story]:
-        return model.generate(n=32, seed=seed)
-
-    def gpt_batch(gpt: GPT, words: int, _: int) -> list[str]:
-        return gpt.tell([Task(length=words)] * 32, 0.7)
-
-    torch._dynamo.config.cache_size_limit = 64  # past the limit, a model would run eagerly
-    stories = [tell(False, i) for i in range(STORIES)]
+    stories, on_cpu = [tell(False, i) for i in range(STORIES)], model.device.type == "cpu"
     added = [words_in(s.text) - words_in(p) + 1 for s, p in zip(stories, prompts, strict=False)]
     words = round(statistics.median(added))
-    runners: dict[Any, Callable[[int], Any]] = {
-        ("SF-Diff", "eager"): partial(tell, False),
-        ("SF-Diff", "compiled"): partial(tell, True),
-    }
-    for name, gpt in gpts.items():
-        runners[name, "eager"] = partial(gpt_words, gpt, words, False)
-        runners[name, "compiled"] = partial(gpt_words, gpt, words, True)
-        if sfdiff.precision(gpt.word_table.weight.device) == torch.bfloat16:
-            half = copy.deepcopy(gpt).bfloat16()
-            runners[name, "compiled, bfloat16"] = partial(gpt_words, half, words, True)
-    if model.device.type == "cpu":
-        for name in ("SF-Diff", *gpts):
-            runners[name, "eager, all cores"] = partial(on_all_cores, runners[name, "eager"])
-    ms, rows = race(runners, STORIES), []
+    ours: dict[str, Runner] = {"eager": partial(tell, False), "compiled": partial(tell, True)}
+    if sfdiff.precision(model.device) == torch.bfloat16:
+        ours["eager, bfloat16"] = partial(in_bfloat16, ours["eager"])
+    forms = {"SF-Diff": ours} | {name: gpt_forms(gpt, words) for name, gpt in gpts.items()}
+    runners: dict[Any, Runner] = {}
+    for name in forms:
+        for form, runner in forms[name].items():
+            runners[name, form] = runner
+            if on_cpu and ("eager" in form or "fused" in form):
+                runners[name, f"{form}, all cores"] = partial(on_all_cores, runner)
 
+    torch._dynamo.config.cache_size_limit = 64  # past the limit, a model would run eagerly
+    with inductor.patch(cpp_wrapper=on_cpu):  # C++ calls the compiled kernels, and not Python
+        ms = race(runners, STORIES)
+    for (name, form), took in ms.items():
+        print(f"{name}, {form}: {took:.0f} ms")
+
+    rows, rates = [], throughput(model, gpts, words)
+    passes = round(statistics.median(story.passes for story in stories))
     for name, network in {"SF-Diff": model, **gpts}.items():
-        if isinstance(network, GPT):
-            passes, written = words, 32 * words
-            batch: Callable[[int], Any] = partial(gpt_batch, network, words)
-        else:
-            passes = round(statistics.median(story.passes for story in stories))
-            written = sum(words_in(story.text) for story in tell_batch(0))
-            batch = tell_batch
-        took = race({name: batch}, 1)[name]
-        forms = {form: time for (owner, form), time in ms.items() if owner == name}
-        fastest = min(forms, key=forms.__getitem__)
+        fastest = min((form for owner, form in ms if owner == name), key=lambda f: ms[name, f])
         rows.append(
             {
                 "Model": name,
                 "Parameters": f"{sum(p.numel() for p in network.parameters()) / 1e6:.1f}M",
-                "Passes": passes,
-                "ms, eager": round(forms["eager"]),
-                "ms, compiled": round(forms["compiled"]),
-                "ms, fastest": round(forms[fastest]),
+                "Passes": words if name in gpts else passes,
+                "ms, eager": round(ms[name, "eager"]),
+                "ms, compiled": round(ms[name, "compiled"]),
+                "ms, fastest": round(ms[name, fastest]),
                 "Fastest form": fastest,
-                "Words/s, batch 32": round(1000 * written / took),
+                "Words/s, batch 32": round(rates[name]),
             }
         )
     return rows

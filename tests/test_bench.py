@@ -5,6 +5,7 @@ import torch
 import toy
 
 import corpus
+import sfdiff
 import train
 from bench import experiments, gpt, quality, report
 from sfdiff import BEGIN, END, PAD, UNK
@@ -25,6 +26,16 @@ def test_the_gpts_cached_words_are_those_of_its_causal_pass(baseline):
     logits = baseline.logits(fed, positions, positions <= positions[:, None], None)[0]
     logits[:, [PAD, UNK, BEGIN, END]] = -torch.inf
     assert logits.argmax(-1).tolist() == words
+
+
+@pytest.mark.parametrize("compile", [False, True])  # which pads the cache, and masks the padding
+def test_a_fused_gpt_writes_the_same_without_matrix_products(baseline, monkeypatch, compile):
+    tasks, fused = [gpt.Task(length=40)] * 2, gpt.fused(baseline)
+    expected = list(baseline.write(tasks, 0, 1.0))
+    monkeypatch.setattr(sfdiff, "compiled", lambda forward, on_cuda: forward)
+    monkeypatch.delattr(torch.nn.functional, "linear")
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert list(fused.write(tasks, 0, 1.0, compile)) == expected
 
 
 def test_the_gpt_is_given_prompts_and_keywords(baseline):
