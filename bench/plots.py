@@ -30,7 +30,7 @@ def frontier(results: dict[str, Table]) -> Figure:
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
         axes.scatter(*point, s=160, marker="*", color="C0" if name == "SF-Diff" else "C1")
-        axes.annotate(name, point, xytext=(-8, 10), textcoords="offset points")
+        axes.annotate(name, point, xytext=(8, -3), textcoords="offset points")
     axes.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
     axes.margins(0.1)  # room for the labels
     axes.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(5, None))
