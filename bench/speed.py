@@ -107,13 +107,14 @@ def throughput(model: SFDiff, gpts: dict[str, GPT], words: int) -> dict[str, flo
     def gpt_tell(gpt: GPT, _: int) -> int:
         return words * len(gpt.tell([Task(length=words)] * 32, 0.7))
 
-    runners: dict[Any, Runner] = {}
-    for name in ("SF-Diff", *gpts):
-        full = half = tell if name == "SF-Diff" else partial(gpt_tell, gpts[name])
-        if name in gpts:  # it runs faster with its weights cast beforehand
-            half = partial(gpt_tell, copy.deepcopy(gpts[name]).to(sfdiff.precision(model.device)))
-        forms = half, partial(with_plain_attention, half), partial(in_float32, full)
-        runners |= {(name, i): form for i, form in enumerate(forms)}
+    def forms(half: Runner, full: Runner) -> list[Runner]:
+        return [half, partial(with_plain_attention, half), partial(in_float32, full)]
+
+    tried = {"SF-Diff": forms(tell, tell)}
+    for name, gpt in gpts.items():  # a GPT runs faster with its weights cast beforehand
+        cast = copy.deepcopy(gpt).to(sfdiff.precision(model.device))
+        tried[name] = forms(partial(gpt_tell, cast), partial(gpt_tell, gpt))
+    runners = {(name, i): form for name in tried for i, form in enumerate(tried[name])}
     best: dict[str, float] = {}
     for (name, i), ms in race(runners, 3).items():
         best[name] = max(best.get(name, 0), 1000 * runners[name, i](0) / ms)
