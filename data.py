@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
 import sfdiff
@@ -93,15 +94,19 @@ def split(ids: np.ndarray, is_slot: np.ndarray) -> tuple[list[int], list[int]]:
     return ids[is_slot].tolist(), np.where(is_slot, BLANK, ids).tolist()
 
 
-def log_prior(ids: np.ndarray, vocabulary: Vocabulary) -> torch.Tensor:
+def count_words(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+    return 1.0 + np.bincount(ids[:10_000_000], minlength=len(vocabulary.words))
+
+
+def log_prior(ids: np.ndarray, vocabulary: Vocabulary) -> Tensor:
     """Roughly log p(word) in a slot. The network learns to correct it."""
-    counts = 1.0 + np.bincount(ids[:10_000_000], minlength=len(vocabulary.words))
+    counts = count_words(ids, vocabulary)
     is_content = [i in vocabulary.content for i in range(len(counts))]
     counts *= np.where(vocabulary.is_keyword, 1, np.where(is_content, 0.2, 1e-4))
     return torch.from_numpy(np.log(counts / counts.sum())).float()
 
 
-def word_vectors(ids: np.ndarray, size: int, width: int) -> torch.Tensor:
+def word_vectors(ids: np.ndarray, size: int, width: int) -> Tensor:
     """(V, D) embeddings to start from: words are alike if they have the same neighbours.
 
     This is the SVD of smoothed pointwise mutual information (Levy and Goldberg, 2014). It takes
@@ -190,8 +195,32 @@ def pretend_pattern(ids: np.ndarray, vocabulary: Vocabulary, rng: np.random.Gene
     return Given(prompt_length, pattern_length, is_keyword | is_blank, is_pinned, [])
 
 
+SHORTLIST = 256  # about this many words are drawn for a softmax, beside the batch's own
+
+
+def listing_chances(ids: np.ndarray, vocabulary: Vocabulary) -> Tensor:
+    """(2, V) each word's chance of being drawn, for the scaffolder and for the filler."""
+    in_patterns = torch.tensor(np.where(vocabulary.is_keyword, 0, count_words(ids, vocabulary)))
+    log_counts = torch.stack([log_prior(ids, vocabulary), in_patterns.float().log()])
+    return (SHORTLIST * (0.75 * log_counts).softmax(1)).clamp(max=1)  # flatter than the counts
+
+
+def shortlist(said: Tensor, chance: Tensor, rng: torch.Generator) -> sfdiff.Shortlist:
+    """A sampled softmax, which saves a third of a step: the words said, and a draw of the others.
+
+    A word drawn one time in ten counts ten times, so the softmax's sum is right on average.
+    """
+    chance = chance.index_fill(0, said.flatten(), 1)
+    words = (torch.rand(len(chance), generator=rng) < chance).nonzero()[:, 0]
+    return sfdiff.Shortlist(words, -chance[words].log())
+
+
 def make_batch(
-    stories: Sequence[list[int]], vocabulary: Vocabulary, config: Config, seed: Sequence[int]
+    stories: Sequence[list[int]],
+    vocabulary: Vocabulary,
+    config: Config,
+    seed: Sequence[int],
+    chances: Tensor | None = None,  # without them, both losses are exact
 ) -> Batch:
     rng, arrays = np.random.default_rng(seed), [np.array(story) for story in stories]
     requests = [pretend_request(ids, vocabulary, rng) for ids in arrays]
@@ -224,4 +253,9 @@ def make_batch(
     )
     generator = torch.Generator().manual_seed(int(rng.integers(1 << 62)))
     noise = sfdiff.draw_noise(len(rows), slots, config, generator)
-    return Batch(sfdiff.pad(scaffolds, slots), template, noise, keywords, *fed, pattern)
+    if chances is None:
+        chances = torch.tensor([(1.0, not is_keyword) for is_keyword in vocabulary.is_keyword]).T
+    planned = sfdiff.pad(scaffolds, slots)
+    for_slots = shortlist(planned, chances[0], generator)
+    for_pattern = shortlist(F.pad(pattern, (0, 1), value=PAD), chances[1], generator)
+    return Batch(planned, template, noise, keywords, *fed, pattern, for_slots, for_pattern)

@@ -96,8 +96,8 @@ class SFDiff(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss to minimise, and (scaffolder loss, filler loss) to report."""
-        denoising, forecasting = self.scaffolder.losses(batch.scaffold, batch.template, batch.noise)
-        filling = self.filler.loss(batch.keywords, batch.inputs, batch.mask, batch.pattern)
+        denoising, forecasting = self.scaffolder.losses(batch)
+        filling = self.filler.loss(batch)
         return denoising + 0.3 * forecasting + filling, torch.stack([denoising, filling]).detach()
 
 
@@ -150,7 +150,7 @@ def add_noise(u: Tensor, r: Tensor, epsilon: Tensor) -> Tensor:
 
 
 class Candidates(NamedTuple):
-    """The words that slots choose among. Sampling leaves out the fillers, which halves V."""
+    """The words that slots choose among. A shorter list saves time, so V varies."""
 
     log_prior: Tensor  # (V,)
     u: Tensor  # (V, E) unit vectors
@@ -218,9 +218,9 @@ class Scaffolder(nn.Module):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.scaffolder_layers))
         self.head, self.next_head = Head(config), Head(config)
 
-    def candidates(self, words: Tensor | slice = slice(None)) -> Candidates:
+    def candidates(self, words: Any = slice(None), log_weight: Tensor | int = 0) -> Candidates:
         u = F.normalize(self.directions[words], dim=1)
-        return Candidates(self.log_prior[words], u, self.word_table.weight[words])
+        return Candidates(self.log_prior[words] + log_weight, u, self.word_table.weight[words])
 
     def hints(self, template: Template) -> Tensor:
         """(B, K, D) for each slot: its gap, what is given of the next two, and the wanted words."""
@@ -258,11 +258,14 @@ class Scaffolder(nn.Module):
         count = clean.shape[1]
         return self.head(x[:, count:]), self.next_head(x[:, :count])  # (B, N, D), (B, C, D)
 
-    def losses(self, scaffold: Tensor, template: Template, noise: Noise) -> tuple[Tensor, Tensor]:
+    def losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The denoising loss, and a GPT's loss on the clean copy."""
-        words, slots = self.candidates(), torch.arange(scaffold.shape[1], device=scaffold.device)
-        u = F.embedding(scaffold, words.u)  # (B, K, E)
+        scaffold, template, noise = batch.scaffold, batch.template, batch.noise
+        words = self.candidates(*batch.for_slots)
+        targets = torch.searchsorted(batch.for_slots.words, scaffold)  # (B, K) among the candidates
+        u = F.embedding(targets, words.u)  # (B, K, E)
         y = add_noise(u, noise.r, noise.epsilon)
+        slots = torch.arange(scaffold.shape[1], device=scaffold.device)
         mask = scaffolder_mask(slots, slots, noise.group_start, self.config)
         both = slots.repeat(2), self.hints(template).repeat(1, 2, 1)
         context, forecast = self(scaffold, y, noise.r, template.pinned, *both, mask, words)
@@ -270,11 +273,11 @@ class Scaffolder(nn.Module):
         counts = (scaffold != PAD) & (template.pinned == PAD)  # (B, K) the slots to be guessed
         logits = words.logits(context, y)  # (B, K, V)
         if self.config.loss == "ce":
-            errors = cross_entropy(logits, scaffold)
+            errors = cross_entropy(logits, targets)
         else:
             errors = epsilon_error(logits.softmax(-1) @ words.u, u, noise.r)
         following = F.linear(forecast[:, :-1], words.table, words.log_prior)
-        return mean(errors, counts), mean(cross_entropy(following, scaffold[:, 1:]), counts[:, 1:])
+        return mean(errors, counts), mean(cross_entropy(following, targets[:, 1:]), counts[:, 1:])
 
 
 def draw_noise(stories: int, slots: int, config: Config, rng: torch.Generator) -> Noise:
@@ -460,26 +463,24 @@ def filler_inputs(words: Tensor, is_slot: Tensor, prompt_length: Tensor) -> tupl
 
 class Filler(nn.Module):
     fillers: Tensor
-    column: Tensor
 
     def __init__(self, config: Config, is_keyword: Sequence[bool]):
         super().__init__()
         self.config, is_filler = config, ~torch.tensor(is_keyword)
         self.register_buffer("fillers", is_filler.nonzero()[:, 0], False)  # logits' column -> id
-        self.register_buffer("column", is_filler.cumsum(0) - 1, False)  # and back
         self.word_table = nn.Embedding(len(is_keyword), config.width)
         self.ahead_in = nn.Linear(LOOKAHEAD * config.width, config.width, bias=False)
         self.crosses: Any = nn.ModuleList(Attention(config) for _ in range(config.filler_layers))
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.filler_layers))
         self.head = Head(config)
 
-    def read(self, scaffold: Tensor) -> Memory:
+    def read(self, scaffold: Tensor, words: Tensor) -> Memory:
         windows = F.pad(scaffold, (0, LOOKAHEAD)).unfold(1, LOOKAHEAD, 1)  # (B, K + 1, LOOKAHEAD)
         ahead = self.ahead_in(self.word_table(windows).flatten(2))
         rotation = rotary(torch.arange(ahead.shape[1], device=ahead.device)[None], self.config)
         keys_and_values = [cross.keys_and_values(norm(ahead), rotation) for cross in self.crosses]
         mask = windows[:, None, None, :, 0] != PAD
-        return Memory(ahead, keys_and_values, mask, self.word_table(self.fillers))
+        return Memory(ahead, keys_and_values, mask, self.word_table(words))
 
     def forward(
         self, inputs: Inputs, memory: Memory, mask: Tensor, cache: Cache | None = None
@@ -494,11 +495,12 @@ class Filler(nn.Module):
             x = layer(x, in_story, mask, cache and cache.layer(i))
         return F.linear(self.head(x), memory.table)
 
-    def loss(self, scaffold: Tensor, inputs: Inputs, mask: Tensor, pattern: Tensor) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
-        logits = self(inputs, self.read(scaffold), mask)
-        targets = F.pad(pattern[:, 1:], (0, 1), value=PAD)
-        return mean(cross_entropy(logits, self.column[targets]), targets != PAD)
+        words, log_weight = batch.for_pattern
+        logits = self(batch.inputs, self.read(batch.keywords, words), batch.mask) + log_weight
+        targets = F.pad(batch.pattern[:, 1:], (0, 1), value=PAD)
+        return mean(cross_entropy(logits, torch.searchsorted(words, targets)), targets != PAD)
 
 
 def write(
@@ -671,6 +673,13 @@ class Memory(NamedTuple):
     table: Tensor  # (fillers, D) the words that it may say
 
 
+class Shortlist(NamedTuple):
+    """The words that a softmax covers in training: see data.shortlist."""
+
+    words: Tensor  # (V,) rising ids
+    log_weight: Tensor  # (V,) the weight is the number of words that each stands in for
+
+
 class Batch(NamedTuple):
     scaffold: Tensor  # (B, K) the scaffolder's: END to the end of its last block, then PAD
     template: Template
@@ -679,6 +688,8 @@ class Batch(NamedTuple):
     inputs: Inputs
     mask: Tensor
     pattern: Tensor  # (B, T)
+    for_slots: Shortlist
+    for_pattern: Shortlist
 
 
 # ------------------------------------------------------------------------------------------------
@@ -889,7 +900,8 @@ class SentenceBuffer:
         # To be compiled, slots, sentences and cache come in multiples that hold most stories.
         slots, self.sentences, self.places = (272, 32, 1024) if self.fixed else (1, 1, 64)
         self.scaffold = F.pad(scaffold, (0, slots - scaffold.shape[1] % slots))
-        self.memory, self.cache = network.read(self.scaffold), Cache(network, len(scaffold))
+        self.memory = network.read(self.scaffold, network.fillers)
+        self.cache = Cache(network, len(scaffold))
         self.live = torch.arange(len(scaffold), device=scaffold.device)  # the unfinished stories
         self.banned = torch.where(is_among(network.fillers, (PAD, UNK)), -math.inf, 0)
 

@@ -47,10 +47,11 @@ def train(run: Run, interrupted: threading.Event) -> None:
     batches = run.text.train.batches(
         settings.batch, settings.seed, skip=clock.step, processes=run.processes
     )
+    chances = data.listing_chances(run.text.train.ids, model.vocabulary)
     while run.goes_on(interrupted.is_set()):
         stories = next(batches)[run.rank :: run.processes]
         seeds = [settings.seed, clock.step, run.rank]  # so a resumed run draws the same noise
-        batch = data.make_batch(stories, model.vocabulary, model.config, seeds)
+        batch = data.make_batch(stories, model.vocabulary, model.config, seeds, chances)
         losses = run.trainer.backward(batch)
         run.trainer.update(clock.step, run.progress)
         run.record(losses.tolist())  # and now and then: validate, save, tell a story

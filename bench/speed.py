@@ -214,10 +214,11 @@ def training(path: Path, device: torch.device) -> Table:
     chosen.append([text.train[i] for i in longest])
     words = sum(len(story) for stories in chosen for story in stories)
     trainer, rows = train.Trainer(model, device, 0), []
+    chances = data.listing_chances(text.train.ids, model.vocabulary)
 
     def steps(_: int) -> None:
         for stories in chosen:
-            trainer.backward(data.make_batch(stories, model.vocabulary, model.config, [0]))
+            trainer.backward(data.make_batch(stories, model.vocabulary, model.config, [0], chances))
             trainer.update(0, 0)
 
     for mode in ("eager", "compiled"):

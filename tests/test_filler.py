@@ -18,7 +18,7 @@ def lay_out(model, ids, prompt=1):
 
 
 def logits(model, scaffold, inputs, mask):
-    return model.filler(inputs, model.filler.read(pad([scaffold])), mask)[0]
+    return model.filler(inputs, model.filler.read(pad([scaffold]), model.filler.fillers), mask)[0]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_first_word_reads_the_far_end_of_the_scaffold(model):
 @pytest.mark.parametrize("prompt", [1, 3, 7, 9])
 def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, fixed):
     monkeypatch.setattr(sfdiff, "run", lambda network, _, *arguments: network(*arguments))
-    ids, blank, stepped = toy.encode(model, STORY), model.filler.column[BLANK], {}
+    ids, blank, stepped = toy.encode(model, STORY), model.filler.fillers.tolist().index(BLANK), {}
     scaffold, *_ = lay_out(model, ids)
     short = [sfdiff.BEGIN, sfdiff.PERIOD, sfdiff.END]  # it is padded, and is dropped when it ends
 
@@ -79,7 +79,8 @@ def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, 
 
 def test_the_loss_is_that_of_each_next_word_of_the_pattern(model):
     batch = toy.batch(model, [STORY, "Lily saw a dog."])
-    logp = model.filler(batch.inputs, model.filler.read(batch.keywords), batch.mask)
+    memory = model.filler.read(batch.keywords, model.filler.fillers)
+    logp = model.filler(batch.inputs, memory, batch.mask)
     logp, columns = logp.log_softmax(-1), model.filler.fillers.tolist()
     terms = [
         -logp[b, t, columns.index(word)]
@@ -87,13 +88,12 @@ def test_the_loss_is_that_of_each_next_word_of_the_pattern(model):
         for t, word in enumerate(row[1:])
         if word != sfdiff.PAD
     ]
-    loss = model.filler.loss(batch.keywords, batch.inputs, batch.mask, batch.pattern)
-    assert_close(loss, torch.stack(terms).mean())
+    assert_close(model.filler.loss(batch), torch.stack(terms).mean())
 
 
 def test_a_filler_that_never_takes_a_keyword_is_made_to(model):
     scaffold, *_ = lay_out(model, toy.encode(model, STORY))
-    blank = model.filler.column[BLANK]
+    blank = (model.filler.fillers == BLANK).nonzero()[0]
     model.filler.register_forward_hook(lambda _, __, out: out.index_fill(-1, blank, -99))
     passes = list(
         sfdiff.write(

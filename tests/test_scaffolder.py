@@ -83,7 +83,7 @@ def test_the_loss_is_its_definition(loss):
         "eps": (epsilon - epsilon_theta).square().sum(-1),
         "ce": -p.gather(2, scaffold[..., None])[..., 0].log(),
     }[loss][(batch.template.pinned == PAD) & (scaffold != PAD)]
-    ours, _ = model.scaffolder.losses(scaffold, batch.template, noise)
+    ours, _ = model.scaffolder.losses(batch._replace(noise=noise))
     assert len(errors) > 3 and ours.item() == pytest.approx(errors.mean().item(), rel=1e-5)
 
 
