@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
+import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -202,6 +204,12 @@ def memory(checkpoint: Path, runs: Path, device: torch.device) -> Table:
 
 
 def training(path: Path, device: torch.device) -> Table:
+    """Timed in a new process, which is tuned as train.py is and holds no other model."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), train.tune_cpu) as pool:
+        return pool.submit(time_training, path, device).result()
+
+
+def time_training(path: Path, device: torch.device) -> Table:
     """The device's own preset, with the making of its batches, one of which is the longest."""
     preset = train.PRESETS["gpu" if device.type == "cuda" else "cpu"]
     model, text = train.build(replace(preset, data=(str(path),)), {}, Path())
@@ -214,18 +222,18 @@ def training(path: Path, device: torch.device) -> Table:
     chosen.append([text.train[i] for i in longest])
     words = sum(len(story) for stories in chosen for story in stories)
     trainer, rows = train.Trainer(model, device, 0), []
-    chances = data.listing_chances(text.train.ids, model.vocabulary)
+    softmaxes = {"sampled": data.listing_chances(text.train.ids, model.vocabulary), "whole": None}
 
-    def steps(_: int) -> None:
+    def steps(chances: torch.Tensor | None, _: int) -> None:
         for stories in chosen:
             trainer.backward(data.make_batch(stories, model.vocabulary, model.config, [0], chances))
             trainer.update(0, 0)
 
-    for mode in ("eager", "compiled"):
-        if mode == "compiled":
+    for mode, softmax in itertools.product(("eager", "compiled"), softmaxes):
+        if mode == "compiled" and not trainer.compiled:
             trainer.compile()
-        ms = race({mode: steps}, 1)[mode]
-        rows.append({"Training": mode, "Words/s": round(1000 * words / ms)})
+        ms = race({mode: partial(steps, softmaxes[softmax])}, 1)[mode]
+        rows.append({"Training": mode, "Softmax": softmax, "Words/s": round(1000 * words / ms)})
         if device.type == "cuda":
             rows[-1]["Peak MB on the GPU"] = torch.cuda.max_memory_reserved(device) >> 20
             torch.cuda.empty_cache()
