@@ -206,7 +206,7 @@ def listing_chances(ids: np.ndarray, vocabulary: Vocabulary) -> Tensor:
 
 
 def shortlist(said: Tensor, chance: Tensor, rng: torch.Generator) -> sfdiff.Shortlist:
-    """A sampled softmax, which saves a third of a step: the words said, and a draw of the others.
+    """A sampled softmax, which saves time: the words said, and a draw of the others.
 
     A word drawn one time in ten counts ten times, so the softmax's sum is right on average.
     """
