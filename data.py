@@ -257,5 +257,6 @@ def make_batch(
         chances = torch.tensor([(1.0, not is_keyword) for is_keyword in vocabulary.is_keyword]).T
     planned = sfdiff.pad(scaffolds, slots)
     for_slots = shortlist(planned, chances[0], generator)
+    # Filler.loss ends each row's targets with PAD, which a full row lacks.
     for_pattern = shortlist(F.pad(pattern, (0, 1), value=PAD), chances[1], generator)
     return Batch(planned, template, noise, keywords, *fed, pattern, for_slots, for_pattern)

@@ -218,7 +218,9 @@ class Scaffolder(nn.Module):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.scaffolder_layers))
         self.head, self.next_head = Head(config), Head(config)
 
-    def candidates(self, words: Any = slice(None), log_weight: Tensor | int = 0) -> Candidates:
+    def candidates(
+        self, words: Tensor | slice = slice(None), log_weight: Tensor | int = 0
+    ) -> Candidates:
         u = F.normalize(self.directions[words], dim=1)
         return Candidates(self.log_prior[words] + log_weight, u, self.word_table.weight[words])
 

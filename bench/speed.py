@@ -229,13 +229,14 @@ def time_training(path: Path, device: torch.device) -> Table:
             trainer.backward(data.make_batch(stories, model.vocabulary, model.config, [0], chances))
             trainer.update(0, 0)
 
-    for mode, softmax in itertools.product(("eager", "compiled"), softmaxes):
-        if mode == "compiled" and not trainer.compiled:
+    for mode in ("eager", "compiled"):
+        if mode == "compiled":
             trainer.compile()
-        ms = race({mode: partial(steps, softmaxes[softmax])}, 1)[mode]
-        rows.append({"Training": mode, "Softmax": softmax, "Words/s": round(1000 * words / ms)})
-        if device.type == "cuda":
-            rows[-1]["Peak MB on the GPU"] = torch.cuda.max_memory_reserved(device) >> 20
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device)
+        for softmax, chances in softmaxes.items():
+            ms = race({mode: partial(steps, chances)}, 1)[mode]
+            rows.append({"Training": mode, "Softmax": softmax, "Words/s": round(1000 * words / ms)})
+            if device.type == "cuda":
+                rows[-1]["Peak MB on the GPU"] = torch.cuda.max_memory_reserved(device) >> 20
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats(device)
     return rows
