@@ -255,8 +255,7 @@ def make_batch(
     noise = sfdiff.draw_noise(len(rows), slots, config, generator)
     if chances is None:
         chances = torch.tensor([(1.0, not is_keyword) for is_keyword in vocabulary.is_keyword]).T
-    planned = sfdiff.pad(scaffolds, slots)
+    planned, targets = sfdiff.pad(scaffolds, slots), F.pad(pattern[:, 1:], (0, 1), value=PAD)
     for_slots = shortlist(planned, chances[0], generator)
-    # Filler.loss ends each row's targets with PAD, which a full row lacks.
-    for_pattern = shortlist(F.pad(pattern, (0, 1), value=PAD), chances[1], generator)
-    return Batch(planned, template, noise, keywords, *fed, pattern, for_slots, for_pattern)
+    for_pattern = shortlist(targets, chances[1], generator)
+    return Batch(planned, template, noise, keywords, *fed, targets, for_slots, for_pattern)

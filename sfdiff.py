@@ -501,8 +501,8 @@ class Filler(nn.Module):
         """Eq. 2, with the pattern as the target: given as an input, it would hold the answers."""
         words, log_weight = batch.for_pattern
         logits = self(batch.inputs, self.read(batch.keywords, words), batch.mask) + log_weight
-        targets = F.pad(batch.pattern[:, 1:], (0, 1), value=PAD)
-        return mean(cross_entropy(logits, torch.searchsorted(words, targets)), targets != PAD)
+        errors = cross_entropy(logits, torch.searchsorted(words, batch.targets))  # (B, T)
+        return mean(errors, batch.targets != PAD)
 
 
 def write(
@@ -689,7 +689,7 @@ class Batch(NamedTuple):
     keywords: Tensor  # (B, K) the scaffold that the filler reads
     inputs: Inputs
     mask: Tensor
-    pattern: Tensor  # (B, T)
+    targets: Tensor  # (B, T) after each input, the next word of the pattern
     for_slots: Shortlist
     for_pattern: Shortlist
 

@@ -253,8 +253,8 @@ def test_batches_keep_each_story_and_pin_only_true_words(model):
         batch = toy.batch(model, STORIES[:4], seed)
         pinned = batch.template.pinned
         assert ((pinned == 0) | (pinned == batch.scaffold)).all()
-        for scaffold, pattern, story in zip(batch.keywords, batch.pattern, STORIES, strict=False):
-            keywords = iter(scaffold)
+        for scaffold, pattern, story in zip(batch.keywords, batch.targets, STORIES, strict=False):
+            keywords = iter(scaffold[1:])  # BEGIN is no target
             ids = [next(keywords) if i == sfdiff.BLANK else i for i in pattern]
             assert "".join(sfdiff.spell([model.vocabulary.words[i] for i in ids])) == story
 

@@ -84,8 +84,8 @@ def test_the_loss_is_that_of_each_next_word_of_the_pattern(model):
     logp, columns = logp.log_softmax(-1), model.filler.fillers.tolist()
     terms = [
         -logp[b, t, columns.index(word)]
-        for b, row in enumerate(batch.pattern.tolist())
-        for t, word in enumerate(row[1:])
+        for b, row in enumerate(batch.targets.tolist())
+        for t, word in enumerate(row)
         if word != sfdiff.PAD
     ]
     assert_close(model.filler.loss(batch), torch.stack(terms).mean())

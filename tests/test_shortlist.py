@@ -51,7 +51,7 @@ def test_the_losses_on_shortlists_are_near_the_exact_ones(model):
 def test_a_pattern_that_fills_its_row_can_still_end(model):
     story, never = [toy.encode(model, "Lily saw a red dog.")], torch.zeros(2, SIZE)
     batch = data.make_batch(story, model.vocabulary, model.config, [0], never)
-    assert PAD not in batch.pattern and {PAD, BLANK} < set(batch.for_pattern.words.tolist())
+    assert PAD not in batch.inputs.word and {PAD, BLANK} < set(batch.for_pattern.words.tolist())
     assert model(batch)[0].isfinite()
 
 

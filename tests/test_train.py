@@ -169,7 +169,7 @@ def test_running_out_of_memory_names_the_flag(fit, monkeypatch):
 def test_size_batch_and_rate_are_flags_and_a_short_run_has_a_curve(fit, out, monkeypatch):
     sizes, backward = set(), train.Trainer.backward
     monkeypatch.setattr(
-        train.Trainer, "backward", lambda t, b: sizes.add(len(b.pattern)) or backward(t, b)
+        train.Trainer, "backward", lambda t, b: sizes.add(len(b.targets)) or backward(t, b)
     )
     rates = []
     before_step(monkeypatch, 1, lambda t: rates.append(t.optimizers[0].param_groups[0]["lr"]))
