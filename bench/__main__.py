@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import multiprocessing
 import platform
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import corpus
 import sfdiff
+import train
 from bench import experiments, gpt, report, scale, speed
 
 OF_THE_DEVICE = ("hardware", "latency", "schedule-speed", "memory", "training")  # kept apart
@@ -30,6 +35,12 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def apart(job: Callable[..., Any], *arguments: Any) -> Any:
+    """Train in a new process, tuned as train.py is. Its small caches would slow sampling here."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), train.tune_cpu) as pool:
+        return pool.submit(job, *arguments).result()
+
+
 def verse(model: sfdiff.SFDiff) -> report.Table:
     """Couplets are checked from their text, by the dictionary that limited their blanks."""
     from examples.verse import Poet, rhyme, syllables
@@ -46,21 +57,27 @@ def verse(model: sfdiff.SFDiff) -> report.Table:
 
 def main() -> None:
     args = parse()
-    torch.set_flush_denormal(True)  # not all of train.tune_cpu, whose small caches slow sampling
+    torch.set_flush_denormal(True)
     device, source = sfdiff.choose_device(args.device), corpus.Source(args.data)
     model = sfdiff.load(args.checkpoint, str(device))
-    text = corpus.prepare(source, model.vocabulary.tags)
-    args.runs.mkdir(exist_ok=True)
-    paths = {name: args.runs / f"{name}.pt" for name in gpt.SHAPES}
-    for name, path in paths.items():
+
+    def trained(name: str) -> Path:
+        """A GPT's file. It takes hours to train, so that waits until a table asks for it."""
+        path, tags = args.runs / f"{name}.pt", model.vocabulary.tags
         if not path.exists():
-            gpt.fit(gpt.new(name, text.tags, device), text, args.steps, args.batch, path)
-    gpts = {name: gpt.load(name, path, device) for name, path in paths.items()}
+            args.runs.mkdir(exist_ok=True)
+            apart(gpt.fit, name, source, tags, args.steps, args.batch, path, device)
+        return path
+
+    @functools.cache
+    def gpts() -> dict[str, gpt.GPT]:
+        return {name: gpt.load(name, trained(name), device) for name in gpt.SHAPES}
+
     real = list(corpus.read_stories(corpus.Source([args.valid])))
     bench = experiments.Bench(model, gpts, real, device)
 
     def baselines() -> report.Table:
-        saved = {name: torch.load(path, "cpu", weights_only=True) for name, path in paths.items()}
+        saved = {name: torch.load(trained(name), "cpu", weights_only=True) for name in gpt.SHAPES}
         return [
             {"Model": name, "Width, layers": "{}, {}".format(*gpt.SHAPES[name])}
             | {"Steps": s["step"], "Validation loss": round(s["valid"], 2)}
@@ -85,10 +102,10 @@ def main() -> None:
         "verse": lambda: verse(model),
         "baselines": baselines,
         "hardware": hardware,
-        "latency": lambda: speed.latency(model, gpts, bench.prompts),
+        "latency": lambda: speed.latency(model, gpts(), bench.prompts),
         "schedule-speed": lambda: speed.schedules(model, bench.prompts),
-        "memory": lambda: speed.memory(args.checkpoint, args.runs, device),
-        "training": lambda: speed.training(args.data[0], device),
+        "memory": lambda: speed.memory(args.checkpoint, trained("gpt"), device),
+        "training": lambda: apart(speed.training, args.data[0], device),
         "scale": lambda: scale.measure(args.data[0]),
     }
     if unknown := set(args.only or []) - set(tables):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -73,7 +73,7 @@ def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> 
 @dataclass
 class Bench:
     model: SFDiff
-    gpts: dict[str, GPT]
+    gpts: Callable[[], dict[str, GPT]]  # the first call may train them
     real: list[str]  # validation stories. Tuning has those after the first HEADLINE
     device: torch.device
 
@@ -96,7 +96,7 @@ class Bench:
     @functools.cached_property
     def temperatures(self) -> dict[str, float]:
         tasks, across = list(map(Task, self.prompts)), quality.across(self.ours)
-        return {name: matched_temperature(gpt, tasks, across) for name, gpt in self.gpts.items()}
+        return {name: matched_temperature(gpt, tasks, across) for name, gpt in self.gpts().items()}
 
     def prompted(self, model: SFDiff, n: int = EXPERIMENT, **sampler: Any) -> list[str]:
         return tell(model, [{"prompt": prompt} for prompt in self.prompts[:n]], **sampler)
@@ -109,7 +109,7 @@ class Bench:
     def headline(self) -> Table:
         sets = {"real stories": self.real[:HEADLINE], "SF-Diff": self.ours}
         for name, temperature in self.temperatures.items():
-            sets[name] = self.gpts[name].tell(list(map(Task, self.prompts)), temperature)
+            sets[name] = self.gpts()[name].tell(list(map(Task, self.prompts)), temperature)
         sets["SF-Diff, unprompted"] = tell(self.model, [{}] * HEADLINE)
         second = Judge(self.device, quality.SECOND_JUDGE)
         return [
@@ -200,7 +200,7 @@ class Bench:
             asks.append({"keywords": words})
             spots = sorted(chance.sample(range(1, 160, 2), 3))
             tasks.append(Task(keywords=dict(zip(spots, words, strict=True))))
-        gpt = functools.partial(self.gpts["gpt"].tell, temperature=self.temperatures["gpt"])
+        gpt = functools.partial(self.gpts()["gpt"].tell, temperature=self.temperatures["gpt"])
         pairs = {
             "SF-Diff": (tell(self.model, [{}] * len(asks)), tell(self.model, asks)),
             "gpt, forced words": (gpt([Task()] * len(tasks)), gpt(tasks)),
@@ -224,7 +224,7 @@ class Bench:
         endings, tags = [sentences[-1] for sentences in stories], self.model.vocabulary.tags
         asks = [{"prompt": p, "ending": e} for p, e in zip(self.prompts, endings, strict=True)]
         ours = tell(self.model, asks)
-        theirs = self.gpts["gpt"].tell(list(map(Task, self.prompts)), self.temperatures["gpt"])
+        theirs = self.gpts()["gpt"].tell(list(map(Task, self.prompts)), self.temperatures["gpt"])
         sets = {
             "real stories": [" ".join(sentences[:-1]) for sentences in stories],
             "SF-Diff": [s.removesuffix(e) for s, e in zip(ours, endings, strict=True)],

@@ -132,12 +132,21 @@ def fused(model: GPT) -> GPT:
     return model
 
 
-def fit(model: GPT, text: corpus.Corpus, steps: int, batch: int, path: Path) -> None:
+def fit(
+    name: str,
+    source: corpus.Source,
+    tags: dict[str, str],
+    steps: int,
+    batch: int,
+    path: Path,
+    device: torch.device,
+) -> None:
     """Train as train.py does, and keep the weights with the best validation loss.
 
     The loss is checked 10 times, and an interrupted run goes on from the last check.
     """
-    device = model.word_table.weight.device
+    torch.manual_seed(0)
+    model, text = GPT(*SHAPES[name], tags), corpus.prepare(source, tags)
     trainer = train.Trainer(model, device, 0.015, recipe=1)  # as the bundled model was trained
     trainer.compile()
     valid = [sfdiff.pad(b).to(device) for b in itertools.islice(text.valid.batches(8, 0), 16)]
@@ -164,11 +173,6 @@ def fit(model: GPT, text: corpus.Corpus, steps: int, batch: int, path: Path) -> 
         corpus.save(weights | {"clock": (step, best), "optimizers": optimizers}, resume)
     path.with_suffix(".best").replace(path)
     resume.unlink()
-
-
-def new(name: str, tags: dict[str, str], device: torch.device) -> GPT:
-    torch.manual_seed(0)
-    return GPT(*SHAPES[name], tags).to(device)
 
 
 def load(name: str, path: Path | str, device: torch.device | str) -> GPT:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import copy
 import itertools
-import multiprocessing
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +24,7 @@ import data
 import sfdiff
 import train
 from bench.experiments import SCHEDULES
-from bench.gpt import GPT, SHAPES, Task, fused
+from bench.gpt import GPT, Task, fused
 from bench.report import Table
 from sfdiff import SFDiff
 
@@ -183,13 +181,12 @@ def schedules(model: SFDiff, prompts: Sequence[str]) -> Table:
     ]
 
 
-def memory(checkpoint: Path, runs: Path, device: torch.device) -> Table:
+def memory(checkpoint: Path, gpt_path: Path, device: torch.device) -> Table:
     """The peak resident memory of a new Linux process that tells one story, or 32."""
-    name = next(iter(SHAPES))
-    baseline = f"gpt.load('{name}', {str(runs / name) + '.pt'!r}, '{device}')"
+    baseline = f"gpt.load('gpt', {str(gpt_path)!r}, '{device}')"
     tell = {
         "SF-Diff": f"sfdiff.load({str(checkpoint)!r}, '{device}').generate(n=N, seed=0)",
-        name: f"from bench import gpt; {baseline}.tell([gpt.Task()] * N, 0.7)",
+        "gpt": f"from bench import gpt; {baseline}.tell([gpt.Task()] * N, 0.7)",
     }
 
     def peak(code: str, n: int) -> int:
@@ -204,12 +201,6 @@ def memory(checkpoint: Path, runs: Path, device: torch.device) -> Table:
 
 
 def training(path: Path, device: torch.device) -> Table:
-    """Timed in a new process, which is tuned as train.py is and holds no other model."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), train.tune_cpu) as pool:
-        return pool.submit(time_training, path, device).result()
-
-
-def time_training(path: Path, device: torch.device) -> Table:
     """The device's own preset, with the making of its batches, one of which is the longest."""
     preset = train.PRESETS["gpu" if device.type == "cuda" else "cpu"]
     model, text = train.build(replace(preset, data=(str(path),)), {}, Path())

@@ -1,5 +1,8 @@
 """The benchmark's baseline and measures are right, and the docs show its results."""
 
+import os
+from unittest.mock import Mock
+
 import pytest
 import torch
 import toy
@@ -8,6 +11,7 @@ import corpus
 import sfdiff
 import train
 from bench import experiments, gpt, quality, report
+from bench.__main__ import apart, main
 from sfdiff import BEGIN, END, PAD, UNK
 
 
@@ -46,14 +50,14 @@ def test_the_gpt_is_given_prompts_and_keywords(baseline):
 
 def test_an_interrupted_gpt_ends_as_an_unbroken_one(text_file, tmp_path, monkeypatch):
     def fit(name):
-        gpt.fit(gpt.new("tiny-gpt", text.tags, "cpu"), text, 20, 4, tmp_path / name)
+        gpt.fit("tiny-gpt", source, toy.TAGS, 20, 4, tmp_path / name, torch.device("cpu"))
         return torch.load(tmp_path / name, weights_only=True)
 
     def interrupt(message):
         if "step 10:" in message:
             raise KeyboardInterrupt
 
-    text = corpus.prepare(corpus.Source([text_file]), toy.TAGS)
+    source = corpus.Source([text_file])
     monkeypatch.setattr(train.Trainer, "compile", lambda _: None)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(corpus, "log", interrupt)
@@ -62,6 +66,29 @@ def test_an_interrupted_gpt_ends_as_an_unbroken_one(text_file, tmp_path, monkeyp
     resumed, unbroken = fit("broken.pt"), fit("unbroken.pt")
     assert resumed["step"] == unbroken["step"] == 20
     torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
+
+
+def test_training_is_tuned_in_a_process_of_its_own(monkeypatch):
+    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
+    assert apart(os.getenv, "LRU_CACHE_CAPACITY") and not os.getenv("LRU_CACHE_CAPACITY")
+
+
+def test_gpts_are_trained_only_for_a_table_that_has_them(text_file, tmp_path, monkeypatch):
+    recorded = {}
+    monkeypatch.setattr(report, "record", recorded.__setitem__)
+    monkeypatch.setattr("bench.__main__.apart", Mock(side_effect=RuntimeError("training")))
+
+    def only(*tables):
+        paths = ["--data", text_file, "--valid", text_file, "--runs", tmp_path / "runs"]
+        monkeypatch.setattr("sys.argv", ["bench", *map(str, paths), "--only", *tables])
+        main()
+
+    only("hardware", "style")
+    assert len(recorded) == 2
+    with pytest.raises(ValueError, match="no table latensy"):
+        only("quality", "latensy")
+    with pytest.raises(RuntimeError, match="training"):
+        only("quality")
 
 
 def test_the_largest_gpt_has_sfdiffs_size(bundled):
