@@ -647,6 +647,9 @@ def precision(device: torch.device) -> torch.dtype:
 
 
 def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:
+    # A CPU keeps a kernel for each shape of product. Ours vary, so they would fill gigabytes.
+    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
     is_half = enabled and precision(device) == torch.bfloat16
     return torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, is_half)
 

@@ -200,12 +200,6 @@ class Muon(torch.optim.Optimizer):
                 matrix.mul_(1 - 0.05 * size).sub_(update, alpha=size)
 
 
-def tune_cpu() -> None:
-    torch.set_flush_denormal(True)  # tiny attention weights would otherwise slow a CPU down
-    for cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-        os.environ.setdefault(cache, "64")  # of products by shape, which would grow to gigabytes
-
-
 def to_device(value: Any, device: torch.device | str) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device), value)
 
@@ -501,7 +495,7 @@ def start(args: argparse.Namespace, stack: contextlib.ExitStack) -> Run:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    tune_cpu()
+    torch.set_flush_denormal(True)  # tiny attention weights would otherwise slow a CPU down
     with (
         corpus.one_line_errors("lower --batch, or choose a smaller --preset"),
         contextlib.ExitStack() as stack,

@@ -15,7 +15,6 @@ import torch
 
 import corpus
 import sfdiff
-import train
 from bench import experiments, gpt, report, scale, speed
 
 OF_THE_DEVICE = ("hardware", "latency", "schedule-speed", "memory", "training")  # kept apart
@@ -36,8 +35,9 @@ def parse() -> argparse.Namespace:
 
 
 def apart(job: Callable[..., Any], *arguments: Any) -> Any:
-    """Train in a new process, tuned as train.py is. Its small caches would slow sampling here."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), train.tune_cpu) as pool:
+    """Train as train.py does, in a new process that holds no other model."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, torch.set_flush_denormal, (True,)) as pool:
         return pool.submit(job, *arguments).result()
 
 

@@ -182,7 +182,7 @@ def schedules(model: SFDiff, prompts: Sequence[str]) -> Table:
 
 
 def memory(checkpoint: Path, gpt_path: Path, device: torch.device) -> Table:
-    """The peak resident memory of a new Linux process that tells one story, or 32."""
+    """The peak resident memory of a new Linux process that tells one story, or many."""
     baseline = f"gpt.load('gpt', {str(gpt_path)!r}, '{device}')"
     tell = {
         "SF-Diff": f"sfdiff.load({str(checkpoint)!r}, '{device}').generate(n=N, seed=0)",
@@ -195,7 +195,7 @@ def memory(checkpoint: Path, gpt_path: Path, device: torch.device) -> Table:
         return int(subprocess.check_output([sys.executable, "-c", script])) // 1024
 
     return [
-        {"Model": name, "MB, 1 story": peak(code, 1), "MB, 32 stories": peak(code, 32)}
+        {"Model": name} | {f"MB, n={n}": peak(code, n) for n in (1, 32, sfdiff.MAX_STORIES)}
         for name, code in tell.items()
     ]
 

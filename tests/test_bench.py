@@ -68,9 +68,8 @@ def test_an_interrupted_gpt_ends_as_an_unbroken_one(text_file, tmp_path, monkeyp
     torch.testing.assert_close(resumed["weights"], unbroken["weights"], rtol=0, atol=0)
 
 
-def test_training_is_tuned_in_a_process_of_its_own(monkeypatch):
-    monkeypatch.delenv("LRU_CACHE_CAPACITY", raising=False)
-    assert apart(os.getenv, "LRU_CACHE_CAPACITY") and not os.getenv("LRU_CACHE_CAPACITY")
+def test_training_has_a_process_of_its_own():
+    assert apart(os.getpid) != os.getpid()
 
 
 def test_gpts_are_trained_only_for_a_table_that_has_them(text_file, tmp_path, monkeypatch):

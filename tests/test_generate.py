@@ -1,5 +1,6 @@
 """What a user asks for is what comes back."""
 
+import os
 import random
 import re
 
@@ -303,3 +304,13 @@ def test_refusals_come_before_any_pass(request_, reason):
     model.scaffolder.register_forward_pre_hook(lambda *_: pytest.fail("the network ran"))
     with pytest.raises(ValueError, match=reason):
         model.generate(**request_)
+
+
+def test_kernel_caches_are_bounded_before_any_pass_unless_the_user_has_sized_them(monkeypatch):
+    model, names = toy.random_model(), ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY")
+    monkeypatch.setenv(names[0], "500")
+    monkeypatch.delenv(names[1], raising=False)
+    seen = set()
+    model.scaffolder.register_forward_pre_hook(lambda *_: seen.add(tuple(map(os.getenv, names))))
+    model.plan(n=2, seed=0)
+    assert seen == {("500", "64")}
