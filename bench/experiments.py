@@ -146,11 +146,12 @@ class Bench:
         return rows
 
     def schedules(self) -> Table:
-        return [
-            {"Steps": steps, "Lag": lag, "Buffer": buffer}
-            | self.judge.score(self.prompted(self.model, steps=steps, lag=lag, buffer=buffer))
-            for steps, lag, buffer in SCHEDULES
-        ]
+        rows = []
+        for steps, lag, buffer in SCHEDULES:
+            score = self.score(self.prompted(self.model, steps=steps, lag=lag, buffer=buffer))
+            shown = {name: score[name] for name in ("Perplexity", "±", "Across", "Words")}
+            rows.append({"Steps": steps, "Lag": lag, "Buffer": buffer} | shown)
+        return rows
 
     def planners(self) -> Table:
         """The same filler around plans from different sources."""

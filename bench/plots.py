@@ -21,12 +21,13 @@ GROUPS = {
 def frontier(results: dict[str, Table]) -> Figure:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
+    perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
     for row, timing in zip(results["schedules"], results["schedule-speed"], strict=True):
         point = timing["ms"], row["Perplexity"]
         axes.scatter(*point, color="C0")
-        label = f" {row['Steps']}/{row['Lag']}/{row['Buffer']}"
-        axes.annotate(label, point, fontsize=8, color="C0", rotation=90)
-    perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
+        label = f"  {row['Steps']}/{row['Lag']}/{row['Buffer']}  "
+        side = "bottom" if row["Perplexity"] > perplexity["SF-Diff"] else "top"
+        axes.annotate(label, point, fontsize=8, color="C0", rotation=90, ha="center", va=side)
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
         axes.scatter(*point, s=160, marker="*", color="C0" if name == "SF-Diff" else "C1")
