@@ -70,11 +70,11 @@ def main() -> None:
         return path
 
     @functools.cache
-    def gpts() -> dict[str, gpt.GPT]:
-        return {name: gpt.load(name, trained(name), device) for name in gpt.SHAPES}
+    def baseline(name: str) -> gpt.GPT:
+        return gpt.load(name, trained(name), device)
 
     real = list(corpus.read_stories(corpus.Source([args.valid])))
-    bench = experiments.Bench(model, gpts, real, device)
+    bench = experiments.Bench(model, baseline, real, device)
 
     def baselines() -> report.Table:
         saved = {name: torch.load(trained(name), "cpu", weights_only=True) for name in gpt.SHAPES}
@@ -91,6 +91,7 @@ def main() -> None:
 
     tables: dict[str, Callable[[], report.Table]] = {
         "quality": bench.headline,
+        "typed": bench.typed,
         "sampler": bench.sampler,
         "repairs": bench.repairs,
         "schedules": bench.schedules,
@@ -102,7 +103,9 @@ def main() -> None:
         "verse": lambda: verse(model),
         "baselines": baselines,
         "hardware": hardware,
-        "latency": lambda: speed.latency(model, gpts(), bench.prompts),
+        "latency": lambda: speed.latency(
+            model, {name: baseline(name) for name in gpt.SHAPES}, bench.prompts
+        ),
         "schedule-speed": lambda: speed.schedules(model, bench.prompts),
         "memory": lambda: speed.memory(args.checkpoint, trained("gpt"), device),
         "training": lambda: apart(speed.training, args.data[0], device),

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 import sfdiff
-from bench import quality
-from bench.gpt import GPT, Task
+from bench import quality, typed
+from bench.gpt import GPT, SHAPES, Task
 from bench.quality import Judge
 from bench.report import Table
 from sfdiff import SFDiff
@@ -73,9 +73,10 @@ def left_to_right(model: SFDiff, prompt: str, seed: int, temperature: float) -> 
 @dataclass
 class Bench:
     model: SFDiff
-    gpts: Callable[[], dict[str, GPT]]  # the first call may train them
+    gpt: Callable[[str], GPT]  # by name; the first call may train it
     real: list[str]  # validation stories. Tuning has those after the first HEADLINE
     device: torch.device
+    temperatures: dict[str, float] = field(default_factory=dict)  # those matched so far
 
     @functools.cached_property
     def judge(self) -> Judge:
@@ -93,10 +94,14 @@ class Bench:
     def few(self) -> list[str]:
         return self.ours[:EXPERIMENT]
 
-    @functools.cached_property
-    def temperatures(self) -> dict[str, float]:
-        tasks, across = list(map(Task, self.prompts)), quality.across(self.ours)
-        return {name: matched_temperature(gpt, tasks, across) for name, gpt in self.gpts().items()}
+    def temperature(self, name: str) -> float:
+        if name not in self.temperatures:
+            tasks, across = list(map(Task, self.prompts)), quality.across(self.ours)
+            self.temperatures[name] = matched_temperature(self.gpt(name), tasks, across)
+        return self.temperatures[name]
+
+    def theirs(self, name: str) -> list[str]:
+        return self.gpt(name).tell(list(map(Task, self.prompts)), self.temperature(name))
 
     def prompted(self, model: SFDiff, n: int = EXPERIMENT, **sampler: Any) -> list[str]:
         return tell(model, [{"prompt": prompt} for prompt in self.prompts[:n]], **sampler)
@@ -108,8 +113,7 @@ class Bench:
 
     def headline(self) -> Table:
         sets = {"real stories": self.real[:HEADLINE], "SF-Diff": self.ours}
-        for name, temperature in self.temperatures.items():
-            sets[name] = self.gpts()[name].tell(list(map(Task, self.prompts)), temperature)
+        sets |= {name: self.theirs(name) for name in SHAPES}
         sets["SF-Diff, unprompted"] = tell(self.model, [{}] * HEADLINE)
         second = Judge(self.device, quality.SECOND_JUDGE)
         return [
@@ -117,6 +121,17 @@ class Bench:
             | self.score(stories, "unprompted" not in name)
             | {"Second judge": second.score(stories)["Perplexity"]}
             for name, stories in sets.items()
+        ]
+
+    def typed(self) -> Table:
+        ours = tell(self.model, [{"prompt": prompt} for prompt in typed.PROMPTS])
+        gpt, tasks = self.gpt("gpt"), list(map(Task, typed.PROMPTS))
+        theirs = gpt.tell(tasks, matched_temperature(gpt, tasks, quality.across(ours)))
+        return [
+            {"Model": name}
+            | self.judge.score(stories)
+            | {"Pronoun": f"{typed.right_pronouns(stories):.0%}"}
+            for name, stories in [("SF-Diff", ours), ("gpt", theirs)]
         ]
 
     def sampler(self) -> Table:
@@ -129,7 +144,9 @@ class Bench:
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
         with patch.object(sfdiff, "repeat_penalty", return_value=0):
             sets["no `repeat_penalty`"] = self.prompted(self.model)
-        return [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
+        rows = [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
+        by_rule = "Unpaired", "Capital"  # no aid changes these
+        return [{name: row[name] for name in row if name not in by_rule} for row in rows]
 
     def repairs(self) -> Table:
         """How often `pair_quotes` has to change a plan, which puts an ill-fitting word in it."""
@@ -201,7 +218,7 @@ class Bench:
             asks.append({"keywords": words})
             spots = sorted(chance.sample(range(1, 160, 2), 3))
             tasks.append(Task(keywords=dict(zip(spots, words, strict=True))))
-        gpt = functools.partial(self.gpts()["gpt"].tell, temperature=self.temperatures["gpt"])
+        gpt = functools.partial(self.gpt("gpt").tell, temperature=self.temperature("gpt"))
         pairs = {
             "SF-Diff": (tell(self.model, [{}] * len(asks)), tell(self.model, asks)),
             "gpt, forced words": (gpt([Task()] * len(tasks)), gpt(tasks)),
@@ -225,11 +242,10 @@ class Bench:
         endings, tags = [sentences[-1] for sentences in stories], self.model.vocabulary.tags
         asks = [{"prompt": p, "ending": e} for p, e in zip(self.prompts, endings, strict=True)]
         ours = tell(self.model, asks)
-        theirs = self.gpts()["gpt"].tell(list(map(Task, self.prompts)), self.temperatures["gpt"])
         sets = {
             "real stories": [" ".join(sentences[:-1]) for sentences in stories],
             "SF-Diff": [s.removesuffix(e) for s, e in zip(ours, endings, strict=True)],
-            "gpt, ending appended": theirs,
+            "gpt, ending appended": self.theirs("gpt"),
         }
         rates = {
             name: quality.recurring(

@@ -10,7 +10,7 @@ import toy
 import corpus
 import sfdiff
 import train
-from bench import experiments, gpt, quality, report
+from bench import experiments, gpt, quality, report, typed
 from bench.__main__ import apart, main
 from sfdiff import BEGIN, END, PAD, UNK
 
@@ -88,6 +88,20 @@ def test_gpts_are_trained_only_for_a_table_that_has_them(text_file, tmp_path, mo
         only("quality", "latensy")
     with pytest.raises(RuntimeError, match="training"):
         only("quality")
+
+
+def test_a_table_with_one_gpt_asks_for_no_other(model, baseline):
+    load = Mock(return_value=baseline)
+    real = ["Tom had a dog. The dog ran. Tom saw the dog."]
+    rows = experiments.Bench(model, load, real, torch.device("cpu")).endings()
+    assert len(rows) == 3 and {call.args for call in load.call_args_list} == {("gpt",)}
+
+
+def test_a_pronoun_counts_only_just_after_the_prompt():
+    endings = [" She ran.", " They ran.", " He ran.", " She ran.", " Her dog ran. He sat."]
+    stories = [prompt + ending for prompt, ending in zip(typed.PROMPTS, endings, strict=False)]
+    assert stories[0].startswith("Lily")
+    assert typed.right_pronouns(stories + typed.PROMPTS[5:]) == 0.5
 
 
 def test_the_largest_gpt_has_sfdiffs_size(bundled):

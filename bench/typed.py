@@ -1,0 +1,44 @@
+"""Openings as users type them. Most real stories start "Once upon a time" or "One day"."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Sequence
+
+OPENINGS = [  # model-written
+    "{name} lost {own} red mitten in the snow.",
+    "{name} did not want to go to school.",
+    "One morning, {name} found a key under {own} bed.",
+    "{name} woke up in the middle of the night.",
+    "{name} wanted to bake a cake.",
+    "{name} was afraid of the dark.",
+    "{name} saw a strange egg in the garden.",
+    "It was {name}'s birthday.",
+    "{name} went to the beach with {own} bucket.",
+    "{name} had a secret.",
+    "{name} built a boat out of wood.",
+    "On Monday, {name} missed the bus.",
+    "{name} could not find {own} shoes.",
+    "{name} heard a noise in the kitchen.",
+    "{name} planted a seed.",
+    "{name} climbed the tallest tree in the park.",
+]
+GIRLS = ["Lily", "Mia", "Anna", "Lucy", "Emma", "Kate"]
+BOYS = ["Tom", "Ben", "Jack", "John", "Billy", "Mark"]
+PRONOUNS = {  # prompt -> the pronoun for its only character
+    opening.format(name=name, own=own): pronoun
+    for girl, boy in zip(GIRLS, BOYS, strict=True)
+    for name, own, pronoun in [(girl, "her", "She"), (boy, "his", "He")]
+    for opening in OPENINGS
+}
+PROMPTS = list(PRONOUNS)
+
+
+def right_pronouns(stories: Sequence[str]) -> float:
+    """Of the stories that go on from PROMPTS with He, She or They, the share in which it fits."""
+    return statistics.fmean(
+        said[1] == pronoun
+        for (prompt, pronoun), story in zip(PRONOUNS.items(), stories, strict=True)
+        if (said := re.match(r" (He|She|They)\b", story[len(prompt) :]))
+    )
