@@ -267,6 +267,15 @@ def test_training_pretends_every_kind_of_request(model):
         assert 0.05 < kind.float().mean() < 0.5
 
 
+def test_many_pretended_prompts_are_whole_sentences_but_never_the_whole_story(model):
+    words = sfdiff.tokenize("The dog ran to the box and saw a cat. " * 3)
+    ids, rng = np.array([*model.vocabulary.encode(words), END]), np.random.default_rng(0)
+    lengths = [data.pretend_request(ids, model.vocabulary, rng).prompt_length for _ in range(2000)]
+    is_whole = [words[length - 1] == "." for length in lengths if length > 1]
+    assert 0.5 < np.mean(is_whole) < 0.8
+    assert lengths.count(len(words)) < 15  # by chance alone
+
+
 @pytest.mark.parametrize(("size", "width"), [(14, 64), (1100, 16)])
 def test_every_word_gets_a_vector_of_its_own_even_from_the_shortest_text(size, width):
     torch.manual_seed(0)
