@@ -166,12 +166,13 @@ def pretend_request(ids: np.ndarray, vocabulary: Vocabulary, rng: np.random.Gene
     """Half of all stories get a prompt, most often short. Some get keywords, or an ending."""
     index, is_slot = np.arange(len(ids)), np.array([vocabulary.is_keyword[i] for i in ids])
     is_content = np.array([i in vocabulary.content or i == UNK for i in ids.tolist()])
-    kind, ends = rng.random(), index[np.isin(ids, SENTENCE_ENDS)]
+    ends = index[np.isin(ids, SENTENCE_ENDS)][:-2]  # without the last sentence's, and END
+    kind = rng.random()
     prompt_length = 1 + (kind < 0.5) * int((len(ids) - 1) * rng.random() ** 4)
     # Users often type whole sentences. If only patterns stopped at a full stop, as many do at
     # their story's last, the scaffolder would take such a prompt for the end of a story.
-    if kind < 0.25 and prompt_length <= max(ends[:-2], default=0):
-        prompt_length = 1 + int(ends[ends >= prompt_length][0])
+    if kind < 0.25 and len(later := ends[ends >= prompt_length]):
+        prompt_length = 1 + int(later[0])
     is_pinned, wanted = index < prompt_length, []
     if rng.random() < 0.2:  # keywords: of any class, and a common word no likelier than a rare one
         shuffled = rng.permutation(index[is_content & ~is_pinned])
@@ -180,7 +181,7 @@ def pretend_request(ids: np.ndarray, vocabulary: Vocabulary, rng: np.random.Gene
         is_slot[spots] = is_pinned[spots] = True
         wanted = ids[spots].tolist()
     if rng.random() < 0.15:  # an ending: the last sentence or two
-        in_ending = index > max([prompt_length, *ends[:-2][-rng.integers(1, 3) :][:1]])
+        in_ending = index > max([prompt_length, *ends[-rng.integers(1, 3) :][:1]])
         is_pinned |= in_ending
         wanted += ids[in_ending & is_slot & is_content].tolist()
     wanted = list(dict.fromkeys(wanted))[: sfdiff.MAX_WANTED]

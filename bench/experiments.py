@@ -32,6 +32,10 @@ def tell(model: SFDiff, asks: Sequence[dict[str, Any]], **sampler: Any) -> list[
     return [model.generate(**ask, **sampler, seed=i)[0].text for i, ask in enumerate(asks)]
 
 
+def columns(row: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: row[name] for name in names}
+
+
 def matched_temperature(gpt: GPT, tasks: Sequence[Task], across: float) -> float:
     """Bisect for the temperature at which the GPT's stories differ as much as SF-Diff's do."""
     low, high = 0.52, 1.0
@@ -117,7 +121,7 @@ class Bench:
         sets["SF-Diff, unprompted"] = tell(self.model, [{}] * HEADLINE)
         second = Judge(self.device, quality.SECOND_JUDGE)
         return [
-            {"Model": name, "Temperature": self.temperatures.get(name, "")}
+            {"Model": name, "Temperature": self.temperature(name) if name in SHAPES else ""}
             | self.score(stories, "unprompted" not in name)
             | {"Second judge": second.score(stories)["Perplexity"]}
             for name, stories in sets.items()
@@ -144,9 +148,9 @@ class Bench:
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
         with patch.object(sfdiff, "repeat_penalty", return_value=0):
             sets["no `repeat_penalty`"] = self.prompted(self.model)
-        rows = [{"Sampler": name} | self.score(stories) for name, stories in sets.items()]
-        by_rule = "Unpaired", "Capital"  # no aid changes these
-        return [{name: row[name] for name in row if name not in by_rule} for row in rows]
+        # No aid changes Unpaired or Capital.
+        shown = "Perplexity", "±", "Across", "Takeover", "Words", "Recall"
+        return [{"Sampler": name} | columns(self.score(s), *shown) for name, s in sets.items()]
 
     def repairs(self) -> Table:
         """How often `pair_quotes` has to change a plan, which puts an ill-fitting word in it."""
@@ -166,7 +170,7 @@ class Bench:
         rows = []
         for steps, lag, buffer in SCHEDULES:
             score = self.score(self.prompted(self.model, steps=steps, lag=lag, buffer=buffer))
-            shown = {name: score[name] for name in ("Perplexity", "±", "Across", "Words")}
+            shown = columns(score, "Perplexity", "±", "Across", "Words")
             rows.append({"Steps": steps, "Lag": lag, "Buffer": buffer} | shown)
         return rows
 

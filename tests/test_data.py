@@ -267,7 +267,7 @@ def test_training_pretends_every_kind_of_request(model):
         assert 0.05 < kind.float().mean() < 0.5
 
 
-def test_many_pretended_prompts_are_whole_sentences_but_never_the_whole_story(model):
+def test_many_pretended_prompts_are_whole_sentences_and_few_the_whole_story(model):
     words = sfdiff.tokenize("The dog ran to the box and saw a cat. " * 3)
     ids, rng = np.array([*model.vocabulary.encode(words), END]), np.random.default_rng(0)
     lengths = [data.pretend_request(ids, model.vocabulary, rng).prompt_length for _ in range(2000)]
