@@ -152,6 +152,35 @@ def batch_order(
         skip = 0
 
 
+def name_groups(ids: np.ndarray, vocabulary: Vocabulary) -> list[list[int]]:
+    """The names that are mostly followed by "he", and those mostly followed by "she"."""
+    names, ids = sorted(vocabulary.classes["name"]), ids[:10_000_000]
+    pronouns = {i: w.lower() for w, i in vocabulary.ids.items() if w.lower() in ("he", "she")}
+    mentions = ids[np.isin(ids, [*names, *pronouns])].tolist()
+    pairs = Counter(itertools.pairwise(pronouns.get(word, word) for word in mentions))
+    return [
+        [name for name in names if pairs[name, own] > 3 * pairs[name, other]]
+        for own, other in [("he", "she"), ("she", "he")]
+    ]
+
+
+def rename(
+    stories: Sequence[list[int]], groups: list[list[int]], seed: Sequence[int]
+) -> list[list[int]]:
+    """In a third of the stories, shuffle the names of each group.
+
+    Five names make half of TinyStories' mentions, so a model learns little about the others.
+    """
+    rng, renamed = np.random.default_rng([*seed, 1]), []  # not the draws of `make_batch`
+    for story in stories:
+        new: dict[int, int] = {}
+        if rng.random() < 1 / 3:
+            for group in groups:
+                new.update(zip(group, rng.permutation(group).tolist(), strict=True))
+        renamed.append([new.get(word, word) for word in story])
+    return renamed
+
+
 class Given(NamedTuple):
     """The part of a training story that we pretend a user gave. The arrays are over its words."""
 

@@ -48,9 +48,10 @@ def train(run: Run, interrupted: threading.Event) -> None:
         settings.batch, settings.seed, skip=clock.step, processes=run.processes
     )
     chances = data.listing_chances(run.text.train.ids, model.vocabulary)
+    groups = data.name_groups(run.text.train.ids, model.vocabulary)
     while run.goes_on(interrupted.is_set()):
-        stories = next(batches)[run.rank :: run.processes]
         seeds = [settings.seed, clock.step, run.rank]  # so a resumed run draws the same noise
+        stories = data.rename(next(batches)[run.rank :: run.processes], groups, seeds)
         batch = data.make_batch(stories, model.vocabulary, model.config, seeds, chances)
         losses = run.trainer.backward(batch)
         run.trainer.update(clock.step, run.progress)

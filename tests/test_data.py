@@ -259,6 +259,25 @@ def test_batches_keep_each_story_and_pin_only_true_words(model):
             assert "".join(sfdiff.spell([model.vocabulary.words[i] for i in ids])) == story
 
 
+def test_names_are_grouped_by_their_pronoun_and_unclear_ones_left_out(model):
+    vocabulary = sfdiff.Vocabulary(toy.TAGS | dict.fromkeys(["He", "She", "she"], "pronoun"), ())
+    text = "Tom lost. He lost. Mia said she lost. Lily lost. She saw Ben. He saw Ben. She lost."
+    ids = np.array(vocabulary.encode(sfdiff.tokenize(text)))
+    groups = [[vocabulary.words[i] for i in g] for g in data.name_groups(ids, vocabulary)]
+    assert groups == [["Tom"], ["Lily", "Mia"]]
+    assert data.name_groups(ids, model.vocabulary) == [[], []]  # it knows neither pronoun
+
+
+def test_renaming_keeps_characters_apart_and_in_their_group():
+    groups, story = [list(range(100, 150)), [200, 201]], [100, 7, 101, 200, 100, 300]
+    renamed = data.rename([story] * 300, groups, [0])
+    for first, word, second, third, first_again, unlisted in renamed:
+        assert first == first_again != second and (word, unlisted) == (7, 300)
+        assert {first, second} <= set(groups[0]) and third in groups[1]
+    assert 70 < sum(new != story for new in renamed) < 130
+    assert data.rename([story], [[], []], [0]) == [story]
+
+
 def test_training_pretends_every_kind_of_request(model):
     template = toy.batch(model, STORIES * 4).template
     has_pattern = (template.gaps[:, 6:] != 0).any((1, 2))
