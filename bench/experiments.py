@@ -131,9 +131,11 @@ class Bench:
         ours = tell(self.model, [{"prompt": prompt} for prompt in typed.PROMPTS])
         gpt, tasks = self.gpt("gpt"), list(map(Task, typed.PROMPTS))
         theirs = gpt.tell(tasks, matched_temperature(gpt, tasks, quality.across(ours)))
+        tags = self.model.vocabulary.tags
         return [
             {"Model": name}
             | self.judge.score(stories)
+            | columns(quality.defects(stories, typed.PROMPTS, tags), "Recall")
             | {"Pronoun": f"{typed.right_pronouns(stories):.0%}"}
             for name, stories in [("SF-Diff", ours), ("gpt", theirs)]
         ]
@@ -160,7 +162,7 @@ class Bench:
                 patch.object(sfdiff, "QUOTE_PENALTY", penalty),
                 patch.object(sfdiff, "pair_quotes", wraps=sfdiff.pair_quotes) as spy,
             ):
-                self.prompted(self.model, fill=False)
+                self.prompted(self.model, HEADLINE, fill=False)
             plans = [call.args[0] for call in spy.call_args_list]
             changed = sum(sfdiff.pair_quotes(p) != [slot[0][0] for slot in p] for p in plans)
             rows.append({"Quote penalty": penalty, "Plans changed": f"{changed / len(plans):.0%}"})

@@ -147,7 +147,7 @@ def fit(
     """
     torch.manual_seed(0)
     model, text = GPT(*SHAPES[name], tags), corpus.prepare(source, tags)
-    trainer = train.Trainer(model, device, 0.015, recipe=1)  # as the bundled model was trained
+    trainer = train.Trainer(model, device, 0.015, recipe=1)  # no worse than 2 in a long run
     trainer.compile()
     valid = [sfdiff.pad(b).to(device) for b in itertools.islice(text.valid.batches(8, 0), 16)]
     first, best = 0, math.inf

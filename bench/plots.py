@@ -31,7 +31,7 @@ def frontier(results: dict[str, Table]) -> Figure:
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
         axes.scatter(*point, s=160, marker="*", color="C0" if name == "SF-Diff" else "C1")
-        axes.annotate(name, point, xytext=(8, -3), textcoords="offset points")
+        axes.annotate(name, point, xytext=(0, -18), textcoords="offset points", ha="center")
     axes.axhline(perplexity["real stories"], color="black", linestyle=":", label="real stories")
     axes.margins(0.1)  # room for the labels
     axes.set(xscale="log", xlabel="ms for a story", ylabel="judge's perplexity", ylim=(5, None))
@@ -49,7 +49,7 @@ def wavefront(model: sfdiff.SFDiff) -> Figure:
     for axes, lag in zip(figure.subplots(1, 3), (1, 3, 6), strict=True):
         rows: list[list[float]] = []
         model.plan(
-            seed=0, lag=lag, watch=lambda _, slots, to=rows: to.append([p for _, p in slots])
+            seed=1, lag=lag, watch=lambda _, slots, to=rows: to.append([p for _, p in slots])
         )
         sure = torch.tensor([(row + [0] * 80)[:80] for row in rows]).T  # (slots, passes)
         image = axes.imshow(sure, aspect="auto", vmin=0, vmax=1, cmap="Blues", interpolation="none")

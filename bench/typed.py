@@ -24,8 +24,8 @@ OPENINGS = [  # model-written
     "{name} planted a seed.",
     "{name} climbed the tallest tree in the park.",
 ]
-GIRLS = ["Lily", "Mia", "Anna", "Lucy", "Emma", "Kate"]
-BOYS = ["Tom", "Ben", "Jack", "John", "Billy", "Mark"]
+GIRLS = ["Lily", "Mia", "Anna", "Kate", "Ruby", "Julia"]  # the last three of each are rare
+BOYS = ["Tom", "Ben", "Jack", "George", "Paul", "Frank"]
 PRONOUNS = {  # prompt -> the pronoun for its only character
     opening.format(name=name, own=own): pronoun
     for girl, boy in zip(GIRLS, BOYS, strict=True)

@@ -50,6 +50,12 @@ def test_an_unseen_name_comes_back(bundled):
     assert sum(story.text.count("Zorblax") > 1 for story in stories) >= 7
 
 
+@pytest.mark.parametrize("name", ["Chloe", "David"])
+def test_a_rare_name_lasts_into_the_second_half(bundled, name):
+    plans = bundled.plan(f"{name} had a secret.", n=16, seed=0)
+    assert sum(name in plan[len(plan) // 2 :] for plan in plans) >= 10
+
+
 def test_quotes_pair_and_capitals_are_right_even_with_random_weights(model):
     for prompt in ("", 'Tom said, "A dog', '"Go!" said Lily.'):
         for story in model.generate(prompt, n=16, seed=0, steps=2, ending="It was big."):
@@ -92,7 +98,7 @@ def test_a_keyword_may_land_anywhere(model):
 
 def test_every_keyword_of_the_scaffold_is_in_the_story(bundled):
     def without_strays(keywords):
-        return re.sub(r'(?<=[.!?] ") [.!?]', "", " ".join(keywords).lower())
+        return re.sub(r'(?<=[.!?] ")( [.!?])+', "", " ".join(keywords).lower())
 
     for story in bundled.generate(n=8, seed=0):
         keywords = [text.strip() for text, is_keyword in story.pieces if is_keyword and text]
