@@ -69,6 +69,7 @@ def tag_words(stories: Sequence[str], size: int, tagger: Any) -> dict[str, str]:
 # The split
 
 MAX_WORDS = 512  # longer stories are cut
+COUNTED_WORDS = 10_000_000  # the start of a larger text stands for all of it
 
 
 def cut(ids: list[int], counts: Counter[str]) -> list[list[int]]:
@@ -95,7 +96,7 @@ def split(ids: np.ndarray, is_slot: np.ndarray) -> tuple[list[int], list[int]]:
 
 
 def count_words(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
-    return 1.0 + np.bincount(ids[:10_000_000], minlength=len(vocabulary.words))
+    return 1.0 + np.bincount(ids[:COUNTED_WORDS], minlength=len(vocabulary.words))
 
 
 def log_prior(ids: np.ndarray, vocabulary: Vocabulary) -> Tensor:
@@ -154,7 +155,7 @@ def batch_order(
 
 def name_groups(ids: np.ndarray, vocabulary: Vocabulary) -> list[list[int]]:
     """The names that are mostly followed by "he", and those mostly followed by "she"."""
-    names, ids = sorted(vocabulary.classes["name"]), ids[:10_000_000]
+    names, ids = sorted(vocabulary.classes["name"]), ids[:COUNTED_WORDS]
     pronouns = {i: w.lower() for w, i in vocabulary.ids.items() if w.lower() in ("he", "she")}
     mentions = ids[np.isin(ids, [*names, *pronouns])].tolist()
     pairs = Counter(itertools.pairwise(pronouns.get(word, word) for word in mentions))
