@@ -97,12 +97,12 @@ def test_a_keyword_may_land_anywhere(model):
 
 
 def test_every_keyword_of_the_scaffold_is_in_the_story(bundled):
-    def without_strays(keywords):
-        return re.sub(r'(?<=[.!?] ")( [.!?])+', "", " ".join(keywords).lower())
-
     for story in bundled.generate(n=8, seed=0):
         keywords = [text.strip() for text, is_keyword in story.pieces if is_keyword and text]
-        assert without_strays(keywords) == without_strays(story.scaffold)
+        # The odd parts are stray marks, one after a quote's own, which the text may omit.
+        parts = re.split(r'(?<=[.!?] ")( [.!?])', " ".join(story.scaffold).lower())
+        expected = "".join(f"({re.escape(part)})" + "?" * (i % 2) for i, part in enumerate(parts))
+        assert re.fullmatch(expected, " ".join(keywords).lower())
         assert story.text == "".join(text for text, _ in story.pieces)
 
 
