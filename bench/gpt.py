@@ -108,7 +108,7 @@ class Task:
 
 
 def fused(model: GPT) -> GPT:
-    """A copy that can only `write`. Its matrix products are sums, which torch.compile fuses.
+    """A copy that cannot train. Its matrix products are sums, which torch.compile fuses.
 
     A GPT's pass has one row, for which a CPU's matrix library is slow. SF-Diff's have dozens.
     """
@@ -130,6 +130,50 @@ def fused(model: GPT) -> GPT:
         elif isinstance(module, sfdiff.Attention):
             vars(module)["forward"] = functools.partial(attend, module)
     return model
+
+
+class Writer:
+    """For timing: a `fused` GPT's pass and its choice of a word, compiled as one step.
+
+    On a GPU the step is one CUDA graph, and the host waits only for the finished story.
+    """
+
+    @torch.no_grad()
+    def __init__(self, model: GPT, length: int, temperature: float):
+        device = model.word_table.weight.device
+        self.model, self.temperature, self.cache = model, temperature, Cache(model, 1)
+        self.places = torch.arange(self.cache.reserve(0, 1, length + -length % 64), device=device)
+        self.words = torch.full((length + 1,), BEGIN, device=device)
+        self.chances = torch.zeros(length, device=device)
+        self.banned = torch.zeros(len(model.vocabulary.words), device=device)
+        self.banned[[PAD, UNK, BEGIN, END]] = -math.inf
+
+    def step(self) -> None:
+        at = self.cache.places  # (1,)
+        mask = (self.places <= at)[None, None, None]
+        scores = self.model.logits(self.words[at][None], at, mask, self.cache)[0, 0] + self.banned
+        total = (scores / self.temperature).softmax(-1).cumsum(-1)  # as in sfdiff.pick
+        self.words[at + 1] = (total < (1 - self.chances[at]) * total[-1]).sum()
+        at += 1
+
+    @functools.cached_property
+    def compiled_step(self) -> Callable[[], None]:
+        step = torch.compile(self.step, dynamic=False)
+        if not self.words.is_cuda:
+            return step
+        step()  # compiles, which must not be recorded
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        return graph.replay
+
+    @torch.no_grad()
+    def __call__(self, seed: int) -> list[int]:
+        step, rng = self.compiled_step, torch.Generator().manual_seed(seed)
+        self.chances.copy_(torch.rand(len(self.chances), generator=rng))
+        self.cache.places.zero_()
+        for _ in range(len(self.chances)):
+            step()
+        return self.words[1:].tolist()
 
 
 def fit(

@@ -24,7 +24,7 @@ import data
 import sfdiff
 import train
 from bench.experiments import SCHEDULES
-from bench.gpt import GPT, Task, fused
+from bench.gpt import GPT, Task, Writer, fused
 from bench.report import Table
 from sfdiff import SFDiff
 
@@ -87,15 +87,14 @@ def with_plain_attention(runner: Runner, i: int) -> Any:
 
 
 def gpt_forms(gpt: GPT, words: int) -> dict[str, Runner]:
-    device, compiled = gpt.word_table.weight.device, {"": gpt}
-    if sfdiff.precision(device) == torch.bfloat16:
-        compiled[", bfloat16"] = copy.deepcopy(gpt).bfloat16()
-    if device.type == "cpu":
-        compiled |= {f", fused{form}": fused(network) for form, network in compiled.items()}
-    return {"eager": partial(gpt_words, gpt, words, False)} | {
-        f"compiled{form}": partial(gpt_words, network, words, True)
-        for form, network in compiled.items()
+    forms: dict[str, Runner] = {
+        "eager": partial(gpt_words, gpt, words, False),
+        "compiled": partial(gpt_words, gpt, words, True),
+        "fused": Writer(fused(gpt), words, 0.7),
     }
+    if sfdiff.precision(gpt.word_table.weight.device) == torch.bfloat16:
+        forms["fused, bfloat16"] = Writer(fused(gpt).bfloat16(), words, 0.7)
+    return forms
 
 
 def throughput(model: SFDiff, gpts: dict[str, GPT], words: int) -> dict[str, float]:

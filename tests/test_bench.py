@@ -32,14 +32,19 @@ def test_the_gpts_cached_words_are_those_of_its_causal_pass(baseline):
     assert logits.argmax(-1).tolist() == words
 
 
-@pytest.mark.parametrize("compile", [False, True])  # which pads the cache, and masks the padding
-def test_a_fused_gpt_writes_the_same_without_matrix_products(baseline, monkeypatch, compile):
-    tasks, fused = [gpt.Task(length=40)] * 2, gpt.fused(baseline)
-    expected = list(baseline.write(tasks, 0, 1.0))
+def test_a_gpts_fixed_shapes_change_no_word(baseline, monkeypatch):
+    tasks = [gpt.Task(length=40)] * 2
     monkeypatch.setattr(sfdiff, "compiled", lambda forward, on_cuda: forward)
+    assert list(baseline.write(tasks, 0, 1.0, compile=True)) == list(baseline.write(tasks, 0, 1.0))
+
+
+def test_a_fused_step_writes_the_same_without_matrix_products(baseline, monkeypatch):
+    tasks, writer = [gpt.Task(length=40)], gpt.Writer(gpt.fused(baseline), 40, 0.7)
+    expected = [[word for (word,) in baseline.write(tasks, seed, 0.7)] for seed in range(2)]
     monkeypatch.delattr(torch.nn.functional, "linear")
     monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
-    assert list(fused.write(tasks, 0, 1.0, compile)) == expected
+    monkeypatch.setattr(torch, "compile", lambda step, **_: step)
+    assert [writer(0), writer(1)] == expected
 
 
 def test_the_gpt_is_given_prompts_and_keywords(baseline):

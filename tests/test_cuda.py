@@ -8,6 +8,7 @@ import toy
 
 import sfdiff
 import train
+from bench import gpt
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -38,6 +39,16 @@ def test_a_seed_tells_the_cpus_story(bundled, compile):
             expected = bundled.generate(**ask)[0].text
         assert there.generate(**ask)[0].text == expected
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_the_gpts_graph_writes_the_cpus_words():
+    torch.manual_seed(0)
+    model = gpt.GPT(32, 2, toy.TAGS)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    expected = [word for (word,) in model.write([gpt.Task(length=40)], 1, 0.7)]
+    writer = gpt.Writer(gpt.fused(model.cuda()), 40, 0.7)
+    assert writer(0) != writer(1) == expected
 
 
 def test_a_batch_tells_different_stories():
