@@ -8,6 +8,7 @@ import toy
 
 import sfdiff
 import train
+from bench import gpt
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -53,6 +54,15 @@ def fit(text_file, out):
 @pytest.fixture
 def model():
     return toy.random_model()
+
+
+@pytest.fixture
+def baseline():
+    torch.manual_seed(0)
+    model = gpt.GPT(32, 2, toy.TAGS)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3)
+    return model
 
 
 @pytest.fixture(scope="session")

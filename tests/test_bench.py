@@ -15,15 +15,6 @@ from bench.__main__ import apart, main
 from sfdiff import BEGIN, END, PAD, UNK
 
 
-@pytest.fixture
-def baseline():
-    torch.manual_seed(0)
-    model = gpt.GPT(32, 2, toy.TAGS)
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.3)
-    return model
-
-
 def test_the_gpts_cached_words_are_those_of_its_causal_pass(baseline):
     words = [word for (word,) in baseline.write([gpt.Task(length=70)], 0, temperature=0)]
     fed, positions = torch.tensor([[BEGIN, *words[:-1]]]), torch.arange(70)

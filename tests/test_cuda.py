@@ -41,13 +41,9 @@ def test_a_seed_tells_the_cpus_story(bundled, compile):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-def test_the_gpts_graph_writes_the_cpus_words():
-    torch.manual_seed(0)
-    model = gpt.GPT(32, 2, toy.TAGS)
-    for parameter in model.parameters():
-        parameter.data.normal_(0, 0.3)
-    expected = [word for (word,) in model.write([gpt.Task(length=40)], 1, 0.7)]
-    writer = gpt.Writer(gpt.fused(model.cuda()), 40, 0.7)
+def test_the_gpts_graph_writes_the_cpus_words(baseline):
+    expected = [word for (word,) in baseline.write([gpt.Task(length=40)], 1, 0.7)]
+    writer = gpt.Writer(gpt.fused(baseline.cuda()), 40, 0.7)
     assert writer(0) != writer(1) == expected
 
 
