@@ -382,11 +382,14 @@ def denoise(
             draft.update(at, next_y, logits + (next_y - y) @ words.u.T)  # with the new evidence
         yield draft
 
+    if not sampler.plain:
+        draft.guess.masked_fill_(overrun(network.forecast, draft.guess, words, limits), END)
+
 
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-QUOTE_PENALTY, REPEAT_PENALTY, RECENT = 21.0, 0.35, 32
+QUOTE_PENALTY, REPEAT_PENALTY, RECENT, OVERRUN = 21.0, 0.35, 32, 0.05
 
 
 def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
@@ -427,6 +430,19 @@ def quote_penalty(guess: Tensor, active: slice, words: Tensor, r: Tensor) -> Ten
     is_open = F.pad(opened > closed, (1, 0))[:, active]  # (B, N) before each slot
     is_wrong = torch.stack([words == CLOSE_QUOTE, (words == OPEN_QUOTE) | (words == END)])
     return QUOTE_PENALTY * (r / MAX_SIGNAL)[..., None] * is_wrong.float()[is_open.long()]
+
+
+def overrun(forecast: Tensor, guess: Tensor, words: Candidates, limits: Limits) -> Tensor:
+    """(B, K) the slots that the next-keyword head would seldom have reached without an END.
+
+    A slot may settle on a word before it learns that the story is over, and the rest then rambles.
+    """
+    at = F.pad(is_among(guess, tuple(END_MARKS)), (1, -1))  # (B, K) where a sentence starts
+    logits = F.linear(forecast.roll(1, 1)[at], words.table, words.log_prior)
+    chances = (logits + limits.bans[limits.kind[at]]).softmax(-1)  # (sentences, V)
+    goes_on = torch.ones_like(forecast[..., 0])
+    goes_on[at] = 1 - chances[:, limits.words == END].sum(1)
+    return goes_on.cumprod(1) < OVERRUN
 
 
 # ------------------------------------------------------------------------------------------------

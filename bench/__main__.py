@@ -94,6 +94,7 @@ def main() -> None:
         "typed": bench.typed,
         "sampler": bench.sampler,
         "repairs": bench.repairs,
+        "overruns": bench.overruns,
         "schedules": bench.schedules,
         "planners": bench.planners,
         "patterns": bench.patterns,

@@ -168,6 +168,13 @@ class Bench:
             rows.append({"Quote penalty": penalty, "Plans changed": f"{changed / len(plans):.0%}"})
         return rows
 
+    def overruns(self) -> Table:
+        """What `overrun` cuts. The judge's hundred tokens do not reach that far."""
+        with patch.object(sfdiff, "OVERRUN", 0):
+            uncut = self.prompted(self.model, HEADLINE)
+        sets = {"real": self.real[:HEADLINE], "defaults": self.ours, "no `overrun`": uncut}
+        return [{"Stories": name} | quality.rambling(stories) for name, stories in sets.items()]
+
     def schedules(self) -> Table:
         rows = []
         for steps, lag, buffer in SCHEDULES:

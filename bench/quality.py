@@ -79,6 +79,15 @@ def defects(stories: Sequence[str], prompts: Sequence[str], tags: dict[str, str]
     }
 
 
+def rambling(stories: Sequence[str]) -> dict[str, Any]:
+    lessons = [len(re.findall(r"(?i)\b(?:learn|moral)", story)) for story in stories]
+    return {
+        'Past "The end."': sum(bool(re.search(r"The [eE]nd\. ", story)) for story in stories),
+        'Four of "learn" or "moral"': sum(count >= 4 for count in lessons),
+        "Words": round(statistics.fmean(len(story.split()) for story in stories)),
+    }
+
+
 class Judge:
     def __init__(self, device: torch.device, name: str = JUDGE):
         from transformers import AutoModelForCausalLM, AutoTokenizer

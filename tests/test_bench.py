@@ -129,6 +129,11 @@ def test_each_defect_is_seen(added, defect):
     assert wrong == {defect} - {None}
 
 
+def test_rambling_is_counted():
+    stories = ["We learn. The end.", "The End. Morals learned. The moral: learn."]
+    assert list(quality.rambling(stories).values()) == [1, 1, 6]
+
+
 def test_the_control_plans_by_the_next_keyword_head_alone(model):
     def forecast(_, arguments, output):
         word = {5: END}.get(int(arguments[4][0]) - 9, model.vocabulary.ids["cake"])

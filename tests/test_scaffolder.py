@@ -283,6 +283,29 @@ def test_the_quote_penalty_is_on_the_marks_that_cannot_come_next():
     assert (penalty[0] > 0).tolist() == [outside, inside, inside, outside]
 
 
+def test_a_story_is_overrun_once_the_chance_of_reaching_a_sentence_is_small():
+    """A forecast of 0 gives END and the one other word even chances, at each sentence end."""
+    words = sfdiff.Candidates(torch.zeros(2), torch.zeros(2, 1), torch.tensor([[1.0], [0.0]]))
+    guess, forecast = torch.tensor([[20, sfdiff.PERIOD] * 8] * 3), torch.zeros(3, 16, 1)
+    forecast[1, 3] = 9  # all but sure of END
+    kind = torch.zeros_like(guess)
+    kind[2, :5] = 1  # as before a wanted keyword, where END is banned
+    limits = sfdiff.Limits(torch.tensor([END, 20]), torch.tensor([[0, 0], [-torch.inf, 0]]), kind)
+    kept = (~sfdiff.overrun(forecast, guess, words, limits)).sum(1)
+    assert kept.tolist() == [10, 4, 14]  # ½⁵ is the first power under OVERRUN
+
+
+def test_an_overrun_plan_is_cut_after_a_sentence_unless_it_is_plain(bundled, monkeypatch):
+    def plans(chance, **how):
+        monkeypatch.setattr(sfdiff, "OVERRUN", chance)
+        return bundled.plan(keywords="dog cake", n=8, seed=0, **how)
+
+    whole, cut = plans(0), plans(0.99)
+    assert sum(map(len, cut)) < 0.9 * sum(map(len, whole))
+    assert all("cake" in plan and plan[-1] in '.!?"' for plan in cut)
+    assert plans(0, plain=True) == plans(0.99, plain=True)
+
+
 def test_the_likeliest_sequence_with_paired_quotes_is_chosen():
     def is_paired(words):
         marks = [word for word in words if word != 20]
