@@ -1029,6 +1029,23 @@ def spell(words: Sequence[str]) -> list[str]:
     return pieces
 
 
+NAMESAKES = {  # common names, and the words that call for one of them
+    "Tim Tom Ben Sam Jack": "he his mr. boy man brother son dad uncle king prince",
+    "Lily Sue Mia Lucy Anna": "she her mrs. ms. miss girl woman sister mom aunt queen princess",
+}
+
+
+def namesakes(before: Sequence[str], after: Sequence[str]) -> list[str]:
+    """Names of the gender that its neighbours give one: "a boy named Kofi", "Ama lost her hat"."""
+    cues = [word for word in before if word not in ("named", "called", ",")][-1:]
+    # "Ama was a girl" tells, and "Ama saw a boy" does not.
+    cues += [w for w in after if after[0] in ("was", "is") or re.fullmatch("(?i)s?he|his|her", w)]
+    for cue, (names, telling) in itertools.product(cues, NAMESAKES.items()):
+        if cue.lower() in telling.split():
+            return names.split()
+    return []
+
+
 class Vocabulary:
     """Every word has one id and one part-of-speech tag, so sampling needs no tagger."""
 
@@ -1058,7 +1075,7 @@ class Vocabulary:
         return next((self.ids[form] for form in forms if form in self.tags), UNK)
 
     def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
-        """A known name for each unknown one, which lets it come back in the story."""
+        """A known name for each unknown one, so that it comes back, with the right pronoun."""
         unknown = dict.fromkeys(
             word
             for before, word in itertools.pairwise(words)
@@ -1067,8 +1084,18 @@ class Vocabulary:
             or re.fullmatch(r"named|[A-Z]\w+\.", before)  # "named Happy", "Mr. Brown"
             or (re.fullmatch("[a-z]+", before) and word not in self.ids)  # "saw Pebble"
         )
-        known = sorted(self.classes["name"] - set(self.encode(words)))
-        return dict(zip(unknown, known, strict=False))
+
+        def is_no_name(word: str) -> bool:
+            return word not in unknown and self.tags.get(word) != "name"
+
+        known, chosen = sorted(self.classes["name"] - set(self.encode(words))), {}
+        for name in list(unknown)[: len(known)]:
+            at = words.index(name)
+            after = itertools.takewhile(is_no_name, words[at + 1 : at + 12])
+            suited = namesakes(words[:at], list(after))
+            chosen[name] = next((i for i in known if self.words[i] in suited), known[0])
+            known.remove(chosen[name])
+        return chosen
 
     def recase(self, word: str, before: Sequence[str]) -> str:
         """A word's capital follows from its place, which the scaffolder could not know."""

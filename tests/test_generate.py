@@ -50,6 +50,13 @@ def test_an_unseen_name_comes_back(bundled):
     assert sum(story.text.count("Zorblax") > 1 for story in stories) >= 7
 
 
+@pytest.mark.parametrize(("own", "right", "wrong"), [("his", "He", "She"), ("her", "She", "He")])
+def test_an_unseen_name_gets_its_pronoun(bundled, own, right, wrong):
+    plans = bundled.plan(f"Zorblax lost {own} kite.", n=16, seed=0)
+    words = [word for plan in plans for word in plan[:16]]
+    assert words.count(right) > 2 * words.count(wrong)
+
+
 @pytest.mark.parametrize("name", ["Chloe", "David"])
 def test_a_rare_name_lasts_into_the_second_half(bundled, name):
     plans = bundled.plan(f"{name} had a secret.", n=16, seed=0)

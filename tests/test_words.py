@@ -61,6 +61,25 @@ def test_letter_case_and_stand_ins():
     assert found == {"Zorb": vocabulary.ids["Tom"], "Cake": vocabulary.ids["Mia"]}
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A boy called Zorb ran.", ["Tom"]),
+        ("Mr. Zorb ran.", ["Tom"]),
+        ("Zorb was a big king.", ["Tom"]),
+        ("Zorb ran, and he fell.", ["Tom"]),
+        ("Zorb saw a boy.", ["Lily"]),
+        ("Zorb ran. Ben lost his ball.", ["Lily"]),
+        ("Zorb and his sister, Quix.", ["Tom", "Lily"]),
+        ("Lily saw her sister Quix.", ["Mia"]),
+        ("Tom and Ben saw Mr. Zorb.", ["Lily"]),  # the toy language has no other boy
+    ],
+)
+def test_a_stand_in_has_the_gender_that_the_text_gives(text, expected):
+    vocabulary = Vocabulary(toy.TAGS, ["noun"])
+    assert [vocabulary.words[i] for i in vocabulary.stand_ins(tokenize(text)).values()] == expected
+
+
 def test_titles_and_numbers_end_no_sentence():
     words = tokenize("Mr. Ben paid Dr. Lee 3.50... at 10:30.")
     assert words[1:] == ["Mr.", "Ben", "paid", "Dr.", "Lee", "3.50", "...", "at", "10:30", "."]
