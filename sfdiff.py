@@ -376,8 +376,7 @@ def denoise(
             if sampler.plain:
                 next_y = reverse_step(y, logits.softmax(-1) @ words.u, r, next_r, epsilon[at])
             else:
-                logits -= repeat_penalty(guess, active, limits.words)
-                logits -= quote_penalty(guess, active, limits.words, r)
+                logits -= repeat_penalty(guess, active, limits.words) + end_penalty(limits.words)
                 next_y = steady_step(logits.softmax(-1) @ words.u, next_r, epsilon[at])
             draft.update(at, next_y, logits + (next_y - y) @ words.u.T)  # with the new evidence
         yield draft
@@ -389,7 +388,7 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-QUOTE_PENALTY, REPEAT_PENALTY, RECENT, OVERRUN = 21.0, 0.35, 32, 0.05
+REPEAT_PENALTY, RECENT, END_PENALTY, OVERRUN = 0.35, 32, 1.5, 0.05
 
 
 def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
@@ -423,13 +422,9 @@ def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
     return penalty.scatter_add_(2, column, REPEAT_PENALTY * counts)
 
 
-def quote_penalty(guess: Tensor, active: slice, words: Tensor, r: Tensor) -> Tensor:
-    """(B, N, V). Turn slots from a mark that the guesses before them rule out, while they can."""
-    slots = torch.arange(guess.shape[1], device=guess.device)
-    opened, closed = (((guess == m) * slots).cummax(1).values for m in (OPEN_QUOTE, CLOSE_QUOTE))
-    is_open = F.pad(opened > closed, (1, 0))[:, active]  # (B, N) before each slot
-    is_wrong = torch.stack([words == CLOSE_QUOTE, (words == OPEN_QUOTE) | (words == END)])
-    return QUOTE_PENALTY * (r / MAX_SIGNAL)[..., None] * is_wrong.float()[is_open.long()]
+def end_penalty(words: Tensor) -> Tensor:
+    """(V,). END is one word and going on is many, so with little noise END wins too early."""
+    return END_PENALTY * (words == END)
 
 
 def overrun(forecast: Tensor, guess: Tensor, words: Candidates, limits: Limits) -> Tensor:

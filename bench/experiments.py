@@ -154,25 +154,12 @@ class Bench:
         shown = "Perplexity", "±", "Across", "Takeover", "Words", "Recall"
         return [{"Sampler": name} | columns(self.score(s), *shown) for name, s in sets.items()]
 
-    def repairs(self) -> Table:
-        """How often `pair_quotes` has to change a plan, which puts an ill-fitting word in it."""
-        rows = []
-        for penalty in (0, sfdiff.QUOTE_PENALTY):
-            with (
-                patch.object(sfdiff, "QUOTE_PENALTY", penalty),
-                patch.object(sfdiff, "pair_quotes", wraps=sfdiff.pair_quotes) as spy,
-            ):
-                self.prompted(self.model, HEADLINE, fill=False)
-            plans = [call.args[0] for call in spy.call_args_list]
-            changed = sum(sfdiff.pair_quotes(p) != [slot[0][0] for slot in p] for p in plans)
-            rows.append({"Quote penalty": penalty, "Plans changed": f"{changed / len(plans):.0%}"})
-        return rows
-
-    def overruns(self) -> Table:
-        """What `overrun` cuts. The judge's hundred tokens do not reach that far."""
-        with patch.object(sfdiff, "OVERRUN", 0):
-            uncut = self.prompted(self.model, HEADLINE)
-        sets = {"real": self.real[:HEADLINE], "defaults": self.ours, "no `overrun`": uncut}
+    def lengths(self) -> Table:
+        """The two aids that decide where a story ends, which is past what the judge reads."""
+        sets = {"real": self.real[:HEADLINE], "defaults": self.ours}
+        for aid in ("end_penalty", "overrun"):
+            with patch.object(sfdiff, aid.upper(), 0):
+                sets[f"no `{aid}`"] = self.prompted(self.model, HEADLINE)
         return [{"Stories": name} | quality.rambling(stories) for name, stories in sets.items()]
 
     def schedules(self) -> Table:

@@ -257,7 +257,7 @@ def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
     assert_close(sfdiff.advice(forecast + torch.arange(5.0), guess, slice(4, 8), r), advice)
 
 
-@pytest.mark.parametrize("aid", ["advice", "steady_step", "repeat_penalty", "quote_penalty"])
+@pytest.mark.parametrize("aid", ["advice", "steady_step", "repeat_penalty", "end_penalty"])
 def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeypatch, aid):
     def plans():
         return [model.plan(n=4, seed=0, steps=3, plain=plain) for plain in (False, True)]
@@ -275,12 +275,10 @@ def test_the_repeat_penalty_counts_a_words_recent_uses_but_no_marks():
     assert uses.tolist() == [[[0, 1, 1, 0], [0, 0, 2, 0]]]
 
 
-def test_the_quote_penalty_is_on_the_marks_that_cannot_come_next():
-    guess = torch.tensor([[20, OPEN_QUOTE, 20, CLOSE_QUOTE, 20]])
-    words, r = torch.tensor([END, CLOSE_QUOTE, OPEN_QUOTE, 20]), torch.ones(1, 4)
-    outside, inside = [False, True, False, False], [True, False, True, False]
-    penalty = sfdiff.quote_penalty(guess, slice(1, 5), words, r)
-    assert (penalty[0] > 0).tolist() == [outside, inside, inside, outside]
+def test_the_end_penalty_lengthens_plans(bundled, monkeypatch):
+    longer = bundled.plan(n=32, seed=0)
+    monkeypatch.setattr(sfdiff, "END_PENALTY", 0)
+    assert sum(map(len, longer)) > 1.05 * sum(map(len, bundled.plan(n=32, seed=0)))
 
 
 def test_a_story_is_overrun_once_the_chance_of_reaching_a_sentence_is_small():
