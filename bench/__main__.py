@@ -106,7 +106,7 @@ def main() -> None:
         "latency": lambda: speed.latency(
             model, {name: baseline(name) for name in gpt.SHAPES}, bench.prompts
         ),
-        "schedule-speed": lambda: speed.schedules(model, bench.prompts),
+        "schedule-speed": lambda: speed.schedules(model, bench.prompts[: experiments.EXPERIMENT]),
         "memory": lambda: speed.memory(args.checkpoint, trained("gpt"), device),
         "training": lambda: apart(speed.training, args.data[0], device),
         "scale": lambda: scale.measure(args.data[0]),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
@@ -22,11 +24,13 @@ def frontier(results: dict[str, Table]) -> Figure:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
-    for row, timing in zip(results["schedules"], results["schedule-speed"], strict=True):
+    sides = itertools.cycle(["bottom", "top"])  # similar schedules' labels must not overlap
+    for row, timing, side in zip(
+        results["schedules"], results["schedule-speed"], sides, strict=False
+    ):
         point = timing["ms"], row["Perplexity"]
         axes.scatter(*point, color="C0")
         label = f"  {row['Steps']}/{row['Lag']}/{row['Buffer']}  "
-        side = "bottom" if row["Perplexity"] > perplexity["SF-Diff"] else "top"
         axes.annotate(label, point, fontsize=8, color="C0", rotation=90, ha="center", va=side)
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]

@@ -170,14 +170,11 @@ def schedules(model: SFDiff, prompts: Sequence[str]) -> Table:
         steps, lag, buffer = schedule
         return model.generate(prompts[i], seed=i, steps=steps, lag=lag, buffer=buffer)[0]
 
-    ms = race({schedule: partial(tell, schedule) for schedule in SCHEDULES}, 9)
-    return [
-        {
-            "Passes": statistics.median(tell(schedule, i).passes for i in range(9)),
-            "ms": round(time),
-        }
-        for schedule, time in ms.items()
-    ]
+    rows = []
+    for schedule, ms in race({s: partial(tell, s) for s in SCHEDULES}, len(prompts)).items():
+        passes = statistics.median(tell(schedule, i).passes for i in range(len(prompts)))
+        rows.append({"Passes": round(passes), "ms": round(ms)})
+    return rows
 
 
 def memory(checkpoint: Path, gpt_path: Path, device: torch.device) -> Table:
