@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
@@ -24,13 +22,12 @@ def frontier(results: dict[str, Table]) -> Figure:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     perplexity = {row["Model"]: row["Perplexity"] for row in results["quality"]}
-    sides = itertools.cycle(["bottom", "top"])  # similar schedules' labels must not overlap
-    for row, timing, side in zip(
-        results["schedules"], results["schedule-speed"], sides, strict=False
-    ):
+    schedules = zip(results["schedules"], results["schedule-speed"], strict=True)
+    for i, (row, timing) in enumerate(schedules):
         point = timing["ms"], row["Perplexity"]
         axes.scatter(*point, color="C0")
         label = f"  {row['Steps']}/{row['Lag']}/{row['Buffer']}  "
+        side = "top" if i % 2 else "bottom"  # similar schedules' labels must not overlap
         axes.annotate(label, point, fontsize=8, color="C0", rotation=90, ha="center", va=side)
     for row in results["latency"]:
         point, name = (row["ms, fastest"], perplexity[row["Model"]]), row["Model"]
