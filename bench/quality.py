@@ -68,13 +68,17 @@ def recurring(sources: Sequence[str], texts: Sequence[str], tags: dict[str, str]
     )
 
 
+def mean_words(stories: Sequence[str]) -> int:
+    return round(statistics.fmean(len(story.split()) for story in stories))
+
+
 def defects(stories: Sequence[str], prompts: Sequence[str], tags: dict[str, str]) -> dict[str, Any]:
     halves = [story[len(story) // 2 :] for story in stories]
     return {
         "Takeover": f"{statistics.fmean(is_taken_over(story, tags) for story in stories):.1%}",
         "Unpaired": f"{statistics.fmean(map(has_unpaired_quote, stories)):.1%}",
         "Capital": f"{statistics.fmean(bool(WRONG_CAPITAL.search(s)) for s in stories):.1%}",
-        "Words": round(statistics.fmean(len(story.split()) for story in stories)),
+        "Words": mean_words(stories),
         "Recall": f"{recurring(prompts, halves, tags):.0%}" if any(prompts) else "",
     }
 
@@ -84,7 +88,7 @@ def rambling(stories: Sequence[str]) -> dict[str, Any]:
     return {
         'Past "The end."': sum(bool(re.search(r"The [eE]nd\. ", story)) for story in stories),
         'Four of "learn" or "moral"': sum(count >= 4 for count in lessons),
-        "Words": round(statistics.fmean(len(story.split()) for story in stories)),
+        "Words": mean_words(stories),
     }
 
 
