@@ -101,9 +101,7 @@ def count_words(ids: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
 
 def log_prior(ids: np.ndarray, vocabulary: Vocabulary) -> Tensor:
     """Roughly log p(word) in a slot. The network learns to correct it."""
-    counts = count_words(ids, vocabulary)
-    is_content = [i in vocabulary.content for i in range(len(counts))]
-    counts *= np.where(vocabulary.is_keyword, 1, np.where(is_content, 0.2, 1e-4))
+    counts = count_words(ids, vocabulary) * vocabulary.in_slots
     return torch.from_numpy(np.log(counts / counts.sum())).float()
 
 

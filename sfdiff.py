@@ -78,7 +78,8 @@ class SFDiff(nn.Module):
         # Fill: the filler writes the other words, unless a pattern has already given them.
         if sampler.fill and not requests[0].pattern:
             prompts = pad([request.prompt_ids for request in requests]).to(self.device)
-            for state in write(self.filler, prompts, pad(scaffolds).to(self.device), sampler, rng):
+            plans = pad(scaffolds).to(self.device)
+            for state in write(self.filler, prompts, plans, frequencies(self), sampler, rng):
                 progress.filled(scaffolds[0], *state)
         return progress.stories(scaffolds)
 
@@ -517,7 +518,12 @@ class Filler(nn.Module):
 
 
 def write(
-    filler: Filler, prompts: Tensor, scaffold: Tensor, sampler: Sampler, rng: torch.Generator
+    filler: Filler,
+    prompts: Tensor,  # (B, T)
+    scaffold: Tensor,  # (B, K)
+    frequency: Tensor,  # (V,) for `contrast`
+    sampler: Sampler,
+    rng: torch.Generator,
 ) -> Iterator[tuple[Inputs, Tensor]]:
     """After every pass, yield each sentence's next input, (B, K), and pattern, (B, K, passes).
 
@@ -525,13 +531,16 @@ def write(
     """
     network = SentenceBuffer(filler, scaffold, sampler)
     word, cursor, position = network.start(prompts)
-    pattern = word.new_zeros(*word.shape, 0)
+    pattern, frequency = word.new_zeros(*word.shape, 0), frequency.repeat(len(word), 1)
     if prompts.shape[1] > 1:  # reading them took a pass
         yield Inputs(word, cursor, position), pattern
 
     while at := network.find_open(word, passes=pattern.shape[2]):
         logits = network(Inputs(word[at], cursor[at], position[at]))
         choice, keyword = torch.zeros_like(word), network.scaffold.gather(1, cursor)
+        if not sampler.plain:
+            logits = logits - twin_penalty(logits, pattern[at], word[at], keyword[at])
+            logits = contrast(logits, frequency[:, filler.fillers][at[0]], sampler.temperature)
         choice[at] = filler.fillers[pick(logits, sampler.temperature, rng)]
         must_end = (keyword == END) | (pattern.shape[2] >= MAX_SENTENCE)
         choice = choice.masked_fill(must_end, BLANK).masked_fill(word == PAD, PAD)
@@ -540,7 +549,32 @@ def write(
         word = word.masked_fill(is_among(word, SENTENCE_ENDS), PAD)
         cursor, position = cursor + (choice == BLANK), position + 1
         pattern = torch.cat([pattern, choice[..., None]], 2)
+        frequency.scatter_add_(1, choice, USE * (choice != PAD))
         yield Inputs(word, cursor, position), pattern
+
+
+# The filler's two aids.
+
+CUTOFF, CONTRAST, USE, TWIN_PENALTY = 2.0, 0.4, 1 / 200, 3.0
+
+
+def contrast(logits: Tensor, frequency: Tensor, temperature: float) -> Tensor:
+    """Contrastive decoding (arXiv 2210.15097): of the likely words, favour the rare.
+
+    A word is likely because it fits, or because it is common. A low temperature magnifies both,
+    so every story would say "very happy". Each USE in a story makes a word less rare there.
+    """
+    is_unlikely = logits < logits.amax(-1, keepdim=True) - CUTOFF * temperature
+    return (logits - CONTRAST * frequency.log()).masked_fill(is_unlikely, -math.inf)
+
+
+def twin_penalty(logits: Tensor, pattern: Tensor, word: Tensor, keyword: Tensor) -> Tensor:
+    """(B, sentences, fillers). Sentences choose unseen by each other, so two that have begun alike
+    would go on alike, and the story would repeat itself. The later avoids the earlier's choice.
+    """
+    state = torch.cat([pattern, word[..., None], keyword[..., None]], 2)
+    is_twin = (state[:, :, None] == state[:, None]).all(3).tril(-1) & (pattern.shape[2] > 0)
+    return TWIN_PENALTY * (is_twin.float() @ logits.softmax(-1)).clamp(max=1)
 
 
 # ================================================================================================
@@ -644,7 +678,7 @@ def is_among(ids: Tensor, wanted: Sequence[int]) -> Tensor:
     return (ids[..., None] == upload(wanted, ids.device)).any(-1)
 
 
-def upload(values: Sequence[int], device: torch.device) -> Tensor:
+def upload(values: Sequence[float], device: torch.device) -> Tensor:
     return torch.tensor(values).to(device, non_blocking=True)  # the host need not wait for a GPU
 
 
@@ -1057,6 +1091,10 @@ class Vocabulary:
             for tag in (*CONTENT_TAGS, "name")
         }
         self.content = frozenset().union(*self.classes.values())
+        self.in_slots = [  # roughly how often a word is in a slot, since users put any there
+            1 if self.is_keyword[i] else 0.2 if i in self.content else 1e-4
+            for i in self.ids.values()
+        ]
         self.keyword_blank, self.keywords_or_end = frozenset(nameable), self.keywords | {END}
 
     def encode(self, words: Sequence[str]) -> list[int]:
@@ -1109,6 +1147,14 @@ class Vocabulary:
             blank = f"_{self.tags[self.words[i]]}" if i in self.content else "_"
             pattern.append(blank if i in self.content or (i == UNK and word.isalpha()) else word)
         return scaffold, "".join(spell(pattern))
+
+
+def frequencies(model: SFDiff) -> Tensor:
+    """(V,) each word's share of the text, which undoes data.log_prior. BLANK's is the keywords'."""
+    shares = upload(model.vocabulary.in_slots, model.device)
+    frequency = (model.scaffolder.log_prior - shares.log()).softmax(0)
+    frequency[BLANK] = (frequency * (shares == 1)).sum()
+    return frequency
 
 
 # ------------------------------------------------------------------------------------------------

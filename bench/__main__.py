@@ -71,7 +71,9 @@ def main() -> None:
 
     @functools.cache
     def baseline(name: str) -> gpt.GPT:
-        return gpt.load(name, trained(name), device)
+        network = gpt.load(name, trained(name), device)
+        network.frequency = sfdiff.frequencies(model)  # they have the same words and text
+        return network
 
     real = list(corpus.read_stories(corpus.Source([args.valid])))
     bench = experiments.Bench(model, baseline, real, device)

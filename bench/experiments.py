@@ -38,7 +38,7 @@ def columns(row: dict[str, Any], *names: str) -> dict[str, Any]:
 
 def matched_temperature(gpt: GPT, tasks: Sequence[Task], across: float) -> float:
     """Bisect for the temperature at which the GPT's stories differ as much as SF-Diff's do."""
-    low, high = 0.52, 1.0
+    low, high = 0.52, 1.16
     for _ in range(5):
         middle = (low + high) / 2
         too_alike = quality.across(gpt.tell(tasks, middle, limit=110)) < across
@@ -135,7 +135,7 @@ class Bench:
         return [
             {"Model": name}
             | self.judge.score(stories)
-            | columns(quality.defects(stories, typed.PROMPTS, tags), "Recall")
+            | columns(quality.defects(stories, typed.PROMPTS, tags), "Repeat", "Recall")
             | {"Pronoun": f"{typed.right_pronouns(stories):.0%}"}
             for name, stories in [("SF-Diff", ours), ("gpt", theirs)]
         ]
@@ -148,10 +148,13 @@ class Bench:
             self.model, plain=True, guidance=1, noise=0.6
         )
         sets["`--guidance 0`"] = self.prompted(self.model, guidance=0)
-        with patch.object(sfdiff, "repeat_penalty", return_value=0):
-            sets["no `repeat_penalty`"] = self.prompted(self.model)
+        for aid in ("repeat_penalty", "twin_penalty"):
+            with patch.object(sfdiff, aid, return_value=0):
+                sets[f"no `{aid}`"] = self.prompted(self.model)
+        with patch.object(sfdiff, "contrast", lambda logits, *_: logits):
+            sets["no `contrast`"] = self.prompted(self.model)
         # No aid changes Unpaired or Capital.
-        shown = "Perplexity", "±", "Across", "Takeover", "Words", "Recall"
+        shown = "Perplexity", "±", "Across", "Takeover", "Repeat", "Words"
         return [{"Sampler": name} | columns(self.score(s), *shown) for name, s in sets.items()]
 
     def lengths(self) -> Table:

@@ -26,6 +26,8 @@ SHAPES = {"gpt": (256, 6), "small-gpt": (128, 3), "tiny-gpt": (64, 2)}
 
 
 class GPT(nn.Module):
+    frequency: Tensor  # (V,) for sfdiff.contrast
+
     def __init__(self, width: int, layers: int, tags: dict[str, str]):
         super().__init__()
         self.config = Config(width=width)
@@ -34,6 +36,7 @@ class GPT(nn.Module):
         self.layers = nn.ModuleList(sfdiff.Layer(self.config) for _ in range(layers))
         self.head = sfdiff.Head(self.config)
         self.linear: Callable[[Tensor, Tensor], Tensor] = F.linear  # see `fused`
+        self.register_buffer("frequency", torch.ones(len(self.vocabulary.words)), False)
 
     def logits(self, words: Tensor, positions: Tensor, mask: Tensor, cache: Cache | None) -> Tensor:
         x, rotation = self.word_table(words), sfdiff.rotary(positions[None], self.config)
@@ -59,16 +62,17 @@ class GPT(nn.Module):
         banned[[PAD, UNK, BEGIN] + [END] * bool(tasks[0].length)] = -math.inf
         forced = [task.forced(vocabulary) for task in tasks]
         logits = sfdiff.compiled(GPT.logits, device.type == "cuda") if compile else GPT.logits
+        frequency = self.frequency.float().repeat(len(tasks), 1)
         words, seen = [BEGIN] * len(tasks), torch.arange(2 * data.MAX_WORDS, device=device)
         for position in range(tasks[0].length or data.MAX_WORDS):
             capacity = cache.reserve(position, 1, 256 if compile else 64)
             mask = (seen[: capacity if compile else position + 1] <= position)[None, None, None]
-            scores = logits(
-                self, torch.tensor(words, device=device)[:, None], cache.places, mask, cache
-            )
-            scores = scores[:, 0] + banned
+            fed = torch.tensor(words, device=device)[:, None]
+            frequency.scatter_add_(1, fed, sfdiff.USE * (fed != PAD))
+            scores = logits(self, fed, cache.places, mask, cache)[:, 0] + banned
             if waiting := [i for i, fixed in enumerate(forced) if max(fixed) > position]:
                 scores[waiting, END] = -math.inf  # a forced word is still to come
+            scores = sfdiff.contrast(scores, frequency, temperature)
             chosen = sfdiff.pick(scores, temperature, rng).tolist()
             for i, fixed in enumerate(forced):
                 words[i] = PAD if words[i] in (PAD, END) else fixed.get(position + 1, chosen[i])
@@ -147,11 +151,14 @@ class Writer:
         self.chances = torch.zeros(length, device=device)
         self.banned = torch.zeros(len(model.vocabulary.words), device=device)
         self.banned[[PAD, UNK, BEGIN, END]] = -math.inf
+        self.frequency = model.frequency.float().clone()
 
     def step(self) -> None:
         at = self.cache.places  # (1,)
         mask = (self.places <= at)[None, None, None]
         scores = self.model.logits(self.words[at][None], at, mask, self.cache)[0, 0] + self.banned
+        self.frequency[self.words[at]] += sfdiff.USE
+        scores = sfdiff.contrast(scores, self.frequency, self.temperature)
         total = (scores / self.temperature).softmax(-1).cumsum(-1)  # as in sfdiff.pick
         self.words[at + 1] = (total < (1 - self.chances[at]) * total[-1]).sum()
         at += 1
@@ -171,6 +178,7 @@ class Writer:
         step, rng = self.compiled_step, torch.Generator().manual_seed(seed)
         self.chances.copy_(torch.rand(len(self.chances), generator=rng))
         self.cache.places.zero_()
+        self.frequency.copy_(self.model.frequency)
         for _ in range(len(self.chances)):
             step()
         return self.words[1:].tolist()

@@ -53,6 +53,11 @@ def has_unpaired_quote(story: str) -> bool:
     return bool("".join(word for word in sfdiff.tokenize(story) if word in "“”").replace("“”", ""))
 
 
+def repeats_a_sentence(story: str) -> bool:
+    long = [sentence for sentence in sentences_of(story) if len(sentence.split()) >= 4]
+    return len(set(long)) < len(long)
+
+
 def topics(text: str, tags: dict[str, str]) -> set[str]:
     """A text's names and nouns, but for the "time" and "day" of a stock opening."""
     words = [word for word in sfdiff.tokenize(text) if word.isalpha()]
@@ -76,6 +81,7 @@ def defects(stories: Sequence[str], prompts: Sequence[str], tags: dict[str, str]
     halves = [story[len(story) // 2 :] for story in stories]
     return {
         "Takeover": f"{statistics.fmean(is_taken_over(story, tags) for story in stories):.1%}",
+        "Repeat": f"{statistics.fmean(map(repeats_a_sentence, stories)):.1%}",
         "Unpaired": f"{statistics.fmean(map(has_unpaired_quote, stories)):.1%}",
         "Capital": f"{statistics.fmean(bool(WRONG_CAPITAL.search(s)) for s in stories):.1%}",
         "Words": mean_words(stories),

@@ -38,6 +38,16 @@ def test_a_fused_step_writes_the_same_without_matrix_products(baseline, monkeypa
     assert [writer(0), writer(1)] == expected
 
 
+def test_the_gpt_favours_rare_words_as_the_filler_does(baseline):
+    def uses():
+        (story,) = zip(*baseline.write([gpt.Task(length=40)], 0, 9.0), strict=True)
+        return story.count(baseline.vocabulary.ids["cake"])
+
+    before = uses()
+    baseline.frequency[baseline.vocabulary.ids["cake"]] = 1e-38
+    assert before < uses() < 10  # a use ends most of the favour
+
+
 def test_the_gpt_is_given_prompts_and_keywords(baseline):
     tasks = [gpt.Task("Zorb saw"), gpt.Task(keywords={90: "quokka"})]
     prompted, steered = baseline.tell(tasks, 1.0)
@@ -117,6 +127,8 @@ def test_diversity_and_recall():
     [
         ("", None),
         (" A dog." * 5, "Takeover"),
+        (" It was a cat." * 2, "Repeat"),
+        (" It was." * 2, None),
         (' Go!"', "Unpaired"),
         (" and It", "Capital"),
         (" it", "Capital"),
@@ -125,7 +137,9 @@ def test_diversity_and_recall():
 def test_each_defect_is_seen(added, defect):
     story = "The dog was in" + " the a" * 20 + ' box, "It was."' + added
     found = quality.defects([story], [""], toy.TAGS)
-    wrong = {name for name in ("Takeover", "Unpaired", "Capital") if found[name] != "0.0%"}
+    wrong = {
+        name for name in ("Takeover", "Repeat", "Unpaired", "Capital") if found[name] != "0.0%"
+    }
     assert wrong == {defect} - {None}
 
 

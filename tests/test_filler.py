@@ -1,10 +1,12 @@
 """The filler sees what it should, and writes what it was trained to."""
 
+import numpy as np
 import pytest
 import torch
 import toy
 from torch.testing import assert_close
 
+import data
 import sfdiff
 from sfdiff import BLANK, Sampler, filler_inputs, pad
 
@@ -19,6 +21,16 @@ def lay_out(model, ids, prompt=1):
 
 def logits(model, scaffold, inputs, mask):
     return model.filler(inputs, model.filler.read(pad([scaffold]), model.filler.fillers), mask)[0]
+
+
+def write(model, prompts, scaffolds, how):
+    frequency, rng = sfdiff.frequencies(model), torch.Generator().manual_seed(0)
+    return sfdiff.write(model.filler, pad(prompts), pad(scaffolds), frequency, how, rng)
+
+
+def fix_scores(model, **given):
+    scores = torch.tensor([given.get(word, -99.0) for word in model.vocabulary.words])
+    model.filler.register_forward_hook(lambda _, __, out: 0 * out + scores[model.filler.fillers])
 
 
 @pytest.mark.parametrize(
@@ -61,9 +73,8 @@ def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, 
             stepped[int(fed.position[-1, i])] = output[-1, i]
 
     hook = model.filler.register_forward_hook(record)
-    how, rng = Sampler(temperature=1.0, compile=fixed), torch.Generator().manual_seed(0)
-    prompts = pad([ids[:1], ids[:prompt]])
-    *_, (_, pattern) = sfdiff.write(model.filler, prompts, pad([short, scaffold]), how, rng)
+    how = Sampler(temperature=1.0, compile=fixed, plain=True)
+    *_, (_, pattern) = write(model, [ids[:1], ids[:prompt]], [short, scaffold], how)
     hook.remove()
 
     said = pattern[1].flatten().tolist()
@@ -95,11 +106,7 @@ def test_a_filler_that_never_takes_a_keyword_is_made_to(model):
     scaffold, *_ = lay_out(model, toy.encode(model, STORY))
     blank = (model.filler.fillers == BLANK).nonzero()[0]
     model.filler.register_forward_hook(lambda _, __, out: out.index_fill(-1, blank, -99))
-    passes = list(
-        sfdiff.write(
-            model.filler, pad([scaffold[:1]]), pad([scaffold]), Sampler(), torch.Generator()
-        )
-    )
+    passes = list(write(model, [scaffold[:1]], [scaffold], Sampler()))
     assert len(passes) == sfdiff.MAX_SENTENCE + 3  # the longest sentence has three slots
     assert (passes[-1][1] == BLANK).sum() == len(scaffold) - 1
 
@@ -114,3 +121,50 @@ def test_pick_draws_from_the_softmax(temperature, expected):
     )
     shares = sfdiff.pick(scores, temperature, rng).bincount(minlength=3) / 5000
     assert shares.tolist() == pytest.approx(expected, abs=0.02) and shares[0] == 0
+
+
+@pytest.mark.parametrize(("temperature", "kept"), [(0, 1), (0.65, 2), (3, 3)])
+def test_contrast_favours_the_rare_among_the_likely(temperature, kept):
+    chances, frequency = torch.tensor([0.6, 0.39, 0.01]), torch.tensor([1e-2, 1e-4, 1e-5])
+    after = sfdiff.contrast(chances.log(), frequency, temperature).softmax(-1)
+    assert (after > 0).tolist() == [i < kept for i in range(3)]
+    assert after.argmax() == min(1, kept - 1)
+
+
+def test_a_rare_word_is_favoured_until_it_is_used_and_never_if_plain(model):
+    """Of two equally likely words "red" is far rarer. "very" is as rare, but unlikely."""
+    fix_scores(model, red=0, big=0, very=-1.5)
+    model.scaffolder.log_prior[model.vocabulary.encode(["red", "very"])] = -30
+
+    def words_at(place, **how):
+        stories = model.generate(scaffold="dog .", n=32, seed=0, **how)
+        return {word for story in stories for word in story.text.lower().split()[place]}
+
+    first, later = slice(1), slice(1, 9)
+    assert words_at(first) == {"red"} and words_at(later) == {"red", "big"}
+    assert words_at(first, plain=True) >= {"red", "big"} and "very" in words_at(later, plain=True)
+
+
+def test_only_a_sentence_that_began_like_an_earlier_one_avoids_its_choice():
+    pattern = torch.tensor([[[20, 21], [22, 21], [20, 21], [20, 21], [20, 21]]])
+    word, keyword = pattern[..., -1], torch.tensor([[30, 30, 30, 31, 30]])
+    chances = torch.tensor([[[0.75, 0.25]] + [[0.5, 0.5]] * 4])
+    shares = sfdiff.twin_penalty(chances.log(), pattern, word, keyword) / sfdiff.TWIN_PENALTY
+    assert_close(shares, torch.tensor([[[0, 0], [0, 0], [0.75, 0.25], [0, 0], [1, 0.75]]]))
+    assert not sfdiff.twin_penalty(chances.log(), pattern[..., :0], word, keyword).any()
+
+
+@pytest.mark.parametrize(("plain", "second"), [(False, "Red big red"), (True, "Red red red")])
+def test_twin_sentences_part_at_their_second_word_unless_plain(model, plain, second):
+    fix_scores(model, red=0, big=-1)
+    (story,) = model.generate(scaffold="dog . dog .", temperature=0, plain=plain, seed=0)
+    assert [text[:11] for text in story.text.split(". ")] == ["Red red red", second]
+
+
+def test_the_frequencies_of_the_text_are_recovered_from_the_prior(model):
+    ids = np.concatenate([toy.encode(model, story) for story in toy.stories(20)])
+    model.scaffolder.log_prior.copy_(data.log_prior(ids, model.vocabulary))
+    counts = data.count_words(ids, model.vocabulary)
+    expected = torch.tensor(counts / counts.sum()).float()
+    expected[BLANK] = expected[model.vocabulary.is_keyword].sum()
+    assert_close(sfdiff.frequencies(model), expected)
