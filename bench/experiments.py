@@ -38,8 +38,8 @@ def columns(row: dict[str, Any], *names: str) -> dict[str, Any]:
 
 def matched_temperature(gpt: GPT, tasks: Sequence[Task], across: float) -> float:
     """Bisect for the temperature at which the GPT's stories differ as much as SF-Diff's do."""
-    low, high = 0.52, 1.16
-    for _ in range(5):
+    low, high = 0.52, 1.8
+    for _ in range(6):
         middle = (low + high) / 2
         too_alike = quality.across(gpt.tell(tasks, middle, limit=110)) < across
         low, high = (middle, high) if too_alike else (low, middle)
