@@ -153,8 +153,7 @@ class Bench:
                 sets[f"no `{aid}`"] = self.prompted(self.model)
         with patch.object(sfdiff, "contrast", lambda logits, *_: logits):
             sets["no `contrast`"] = self.prompted(self.model)
-        # No aid changes Unpaired or Capital.
-        shown = "Perplexity", "±", "Across", "Takeover", "Repeat", "Words"
+        shown = "Perplexity", "±", "Across", "Takeover", "Repeat"
         return [{"Sampler": name} | columns(self.score(s), *shown) for name, s in sets.items()]
 
     def lengths(self) -> Table:
