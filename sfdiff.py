@@ -1153,7 +1153,7 @@ def frequencies(model: SFDiff) -> Tensor:
     """(V,) each word's share of the text, which undoes data.log_prior. BLANK's is the keywords'."""
     shares = upload(model.vocabulary.in_slots, model.device)
     frequency = (model.scaffolder.log_prior - shares.log()).softmax(0)
-    frequency[BLANK] = (frequency * (shares == 1)).sum()
+    frequency[BLANK] = (frequency * upload(model.vocabulary.is_keyword, model.device)).sum()
     return frequency
 
 

@@ -73,7 +73,7 @@ def test_cached_writing_equals_the_pass_of_training(model, monkeypatch, prompt, 
             stepped[int(fed.position[-1, i])] = output[-1, i]
 
     hook = model.filler.register_forward_hook(record)
-    how = Sampler(temperature=1.0, compile=fixed, plain=True)
+    how = Sampler(temperature=1.0, compile=fixed, plain=True)  # `contrast` would leave few fillers
     *_, (_, pattern) = write(model, [ids[:1], ids[:prompt]], [short, scaffold], how)
     hook.remove()
 
