@@ -532,8 +532,6 @@ def write(
     network = SentenceBuffer(filler, scaffold, sampler)
     word, cursor, position = network.start(prompts)
     pattern, frequency = word.new_zeros(*word.shape, 0), frequency.repeat(len(word), 1)
-    if prompts.shape[1] > 1:  # reading them took a pass
-        yield Inputs(word, cursor, position), pattern
 
     while at := network.find_open(word, passes=pattern.shape[2]):
         logits = network(Inputs(word[at], cursor[at], position[at]))
@@ -956,13 +954,11 @@ class SentenceBuffer:
         self.banned = torch.where(is_among(network.fillers, (PAD, UNK)), -math.inf, 0)
 
     def start(self, prompts: Tensor) -> Inputs:
-        """Cache the prompts. Their last sentences go on, and one starts from each later end."""
+        """The prompts' last sentences go on, and one starts from each later end."""
         lengths, is_slot = (prompts != PAD).sum(1), ~torch.isin(prompts, self.network.fillers)
         inputs, mask = filler_inputs(prompts, is_slot, lengths)
         self.seen = F.pad(prompts[:, 1:] != PAD, (0, 1))  # (B, cached) the last word is fed again
-        if prompts.shape[1] > 1:
-            self.cache.reserve(0, prompts.shape[1], self.places)
-            self.network(inputs, self.memory, mask, self.cache)
+        self.unread = (inputs, mask) if prompts.shape[1] > 1 else None
 
         last = Inputs(*(part.gather(1, lengths[:, None] - 1) for part in inputs))
         cursor = 1 + torch.arange(self.scaffold.shape[1], device=prompts.device)
@@ -990,8 +986,16 @@ class SentenceBuffer:
         return self.live[:, None], self.columns
 
     def __call__(self, inputs: Inputs) -> Tensor:
-        capacity = self.cache.reserve(self.seen.shape[1], inputs.word.shape[1], self.places)
+        cached, count = self.seen.shape[1], inputs.word.shape[1]
         self.seen = torch.cat([self.seen, inputs.word != PAD], 1)
+        if self.unread:  # the first pass reads the prompts too
+            (prompts, mask), self.unread = self.unread, None
+            inputs = Inputs(*(torch.cat(both, 1) for both in zip(prompts, inputs, strict=True)))
+            rows = F.pad(mask, (0, count)), self.seen[:, None, None].expand(-1, -1, count, -1)
+            self.cache.reserve(0, cached + count, self.places)
+            logits = self.network(inputs, self.memory, torch.cat(rows, 2), self.cache)
+            return logits[:, cached:] + self.banned
+        capacity = self.cache.reserve(cached, count, self.places)
         mask = F.pad(self.seen, (0, self.fixed * (capacity - self.seen.shape[1])))[:, None, None]
         return run(self.network, self.fixed, inputs, self.memory, mask, self.cache) + self.banned
 
