@@ -161,9 +161,7 @@ class Candidates(NamedTuple):
         return F.linear(y, self.u, self.log_prior)  # (B, N, V) log p(word) + y·u
 
     def logits(self, context: Tensor, y: Tensor) -> Tensor:
-        """(B, N, V) context·table + evidence, as one product."""
-        both = torch.cat([self.table, self.u], 1)
-        return F.linear(torch.cat([context, y], -1), both, self.log_prior)
+        return F.linear(context, self.table) + self.evidence(y)  # (B, N, V)
 
 
 def epsilon_error(u_hat: Tensor, u: Tensor, r: Tensor) -> Tensor:
@@ -377,7 +375,8 @@ def denoise(
             if sampler.plain:
                 next_y = reverse_step(y, logits.softmax(-1) @ words.u, r, next_r, epsilon[at])
             else:
-                logits -= repeat_penalty(guess, active, limits.words) + end_penalty(limits.words)
+                logits -= repeat_penalty(guess, active, limits.words)
+                logits -= end_penalty(active, limits.words)
                 next_y = steady_step(logits.softmax(-1) @ words.u, next_r, epsilon[at])
             draft.update(at, next_y, logits + (next_y - y) @ words.u.T)  # with the new evidence
         yield draft
@@ -389,7 +388,7 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-REPEAT_PENALTY, RECENT, END_PENALTY, OVERRUN = 0.35, 32, 1.5, 0.05
+RIPE, REPEAT_PENALTY, RECENT, END_PENALTY, LONG, OVERRUN = 1.5, 0.35, 32, 2.5, 128, 0.05
 
 
 def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
@@ -404,12 +403,14 @@ def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
     """Guidance, (B, N, D). The clean copy reads the last pass's guesses as a GPT would, and knows
     better than the denoiser what follows what. So a slot heeds the one before it, as r rises.
+    Below r = RIPE a guess is too rough to help, and time is saved by not reading it.
 
     Both know the story's topic, and counted twice it would take the story over. Taking away the
     story's mean forecast leaves only what is particular to this place.
     """
     known = ((guess != PAD) & (guess != END))[:, : active.stop, None]  # (B, K, 1)
-    topic = (forecast * known).sum(1, keepdim=True) / known.sum(1, keepdim=True)
+    known[:, active] &= r[..., None] >= RIPE
+    topic = (forecast * known).sum(1, keepdim=True) / known.sum(1, keepdim=True).clamp(min=1)
     particular = F.pad((forecast - topic) * known, (0, 0, 1, 0))  # each slot's goes to the next
     return (r / MAX_SIGNAL)[..., None] * particular[:, active]
 
@@ -423,9 +424,12 @@ def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
     return penalty.scatter_add_(2, column, REPEAT_PENALTY * counts)
 
 
-def end_penalty(words: Tensor) -> Tensor:
-    """(V,). END is one word and going on is many, so with little noise END wins too early."""
-    return END_PENALTY * (words == END)
+def end_penalty(active: slice, words: Tensor) -> Tensor:
+    """(N, V). END is one word and going on is many, so with little noise END wins too early.
+    But in a LONG story it is seldom the likeliest word, so there the penalty turns into a bonus.
+    """
+    slots = torch.arange(active.start, active.stop, device=words.device)
+    return END_PENALTY * (1 - slots[:, None] / LONG) * (words == END)
 
 
 def overrun(forecast: Tensor, guess: Tensor, words: Candidates, limits: Limits) -> Tensor:
@@ -756,13 +760,12 @@ def schedule(draft: Draft, sampler: Sampler) -> Iterator[dict[range, list[int]]]
 
     Blocks behind an END wait, and go on only if that guess changes. At lag 0 none waits.
     """
-    taken = [[sampler.steps * given for given in draft.is_given] for _ in draft.y]
     running: dict[range, list[int]] = {}
     for passes in itertools.count():
         if is_fresh := not running or passes % patience(draft.y) == 0:
             lengths = draft.lengths(same=sampler.compile)  # in blocks
         running = {}
-        for story, (steps, length) in enumerate(zip(taken, lengths, strict=True)):
+        for story, (steps, length) in enumerate(zip(draft.taken, lengths, strict=True)):
             waits = sampler.lag or length <= steps.count(sampler.steps)
             if blocks := running_set(steps, length if waits else len(steps), sampler):
                 running.setdefault(blocks, []).append(story)
@@ -839,7 +842,9 @@ class Draft:
         self.pinned = pinned = template.pinned  # (B, K)
         self.words, self.levels, self.block = words, levels.to(pinned.device), config.block
         is_whole = (pinned != PAD).unflatten(1, (-1, self.block)).all(2).all(0)
-        self.is_given = is_whole.cumprod(0).tolist()  # leading blocks that need no step
+        given = (len(levels) - 1) * is_whole.cumprod(0)  # leading blocks that need no step
+        self.taken = [given.tolist() for _ in pinned]  # each block's steps, with the one under way
+        self.rough = int((levels < RIPE).sum())  # so many steps start below RIPE
         self.y = torch.zeros(*pinned.shape, config.diffusion_width, device=pinned.device)
         self.steps = torch.zeros_like(pinned)
         self.options = pinned[..., None].repeat(1, 1, 4)  # PAD in a block that is not begun
@@ -853,7 +858,11 @@ class Draft:
     def lengths(self, same: bool) -> list[int]:
         """The blocks up to each story's first END. A fixed shape needs the same for all."""
         ends = ((self.guess == END).cumsum(1) == 0).sum(1) // self.block + 1
-        return (ends.max().expand_as(ends) if same else ends).clamp(max=len(self.is_given)).tolist()
+        return (ends.max().expand_as(ends) if same else ends).clamp(max=len(self.taken[0])).tolist()
+
+    def ripe(self, stories: list[int]) -> int:
+        """How many slots `advice` may read in this pass. They come first."""
+        return self.block * max(sum(n > self.rough for n in self.taken[i]) for i in stories)
 
     def locate(self, stories: list[int], blocks: range) -> At:
         rows = slice(None) if len(stories) == len(self.y) else upload(stories, self.y.device)
@@ -911,10 +920,11 @@ class BlockBuffer:
         self.room = min(blocks * network.config.block, MAX_SLOTS) if how.compile else 0
 
     def __call__(self, draft: Draft, stories: list[int], at: At) -> tuple[Tensor, Tensor]:
-        """The context of the active slots, (B, N, D), and every forecast so far."""
+        """The context of the active slots, (B, N, D), and the ripe slots' forecasts so far."""
         (rows, active), start = at, min(self.cached[story] for story in stories)
         config, stop = self.network.config, max(active.stop, active.start + self.room)
         noisy = torch.arange(active.start, stop, device=draft.y.device)
+        stop = ripe = min(max(active.start, draft.ripe(stories)), active.stop)
         if self.room:  # the clean copy also has room for a block that has just finished
             stop = max(stop, start + self.room + config.block)
         clean = torch.arange(stop, device=noisy.device)
@@ -936,7 +946,7 @@ class BlockBuffer:
             whole[rows, :, start : active.start] = part[:, :, start : active.start]
         for story in stories:
             self.cached[story] = active.start
-        self.forecast[rows, start : active.stop] = forecast[:, : active.stop - start].float()
+        self.forecast[rows, start:ripe] = forecast[:, : ripe - start].float()
         return context[:, : active.stop - active.start], self.forecast[rows, : active.stop]
 
 

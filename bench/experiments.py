@@ -119,6 +119,8 @@ class Bench:
         sets = {"real stories": self.real[:HEADLINE], "SF-Diff": self.ours}
         sets |= {name: self.theirs(name) for name in SHAPES}
         sets["SF-Diff, unprompted"] = tell(self.model, [{}] * HEADLINE)
+        cooler = self.prompted(self.model, HEADLINE, noise=0.72, temperature=0.35)
+        sets["SF-Diff, `--noise 0.72 --temperature 0.35`"] = cooler
         second = Judge(self.device, quality.SECOND_JUDGE)
         return [
             {"Model": name, "Temperature": self.temperature(name) if name in SHAPES else ""}

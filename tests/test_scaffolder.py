@@ -183,7 +183,9 @@ def test_every_cached_pass_equals_the_pass_of_training(
             template,
             self.words,
         )
-        assert_close((context, forecast), (whole[0][:, active], whole[1]), atol=1e-4, rtol=0)
+        ripe = active.start + int((draft.r(at) >= sfdiff.RIPE).sum())
+        assert_close(context, whole[0][:, active], atol=1e-4, rtol=0)
+        assert_close(forecast[:, :ripe], whole[1][:, :ripe], atol=1e-4, rtol=0)
         return context, forecast
 
     monkeypatch.setattr(sfdiff, "run", run)
@@ -195,12 +197,12 @@ def test_every_cached_pass_equals_the_pass_of_training(
         assert all(shape == shapes[0] for shape in shapes)
 
 
-def test_finished_slots_are_read_from_the_cache(model):
+def test_finished_slots_come_from_the_cache_and_rough_guesses_are_not_read(model):
     rows = []
     model.scaffolder.layers[0].register_forward_pre_hook(lambda _, x: rows.append(x[0].shape[1]))
-    denoise(model, given={"pattern": "_ " * 12}, steps=2, lag=2)
-    # Both copies of the running block, and once more the block that has just finished.
-    assert rows == [8, 8, 12, 8, 12, 8, 12, 8]
+    denoise(model, given={"pattern": "_ " * 12}, steps=3, lag=3)
+    # The running block, with its clean copy at the last step, and once more when it has finished.
+    assert rows == [4, 4, 8] + [8, 4, 8] * 3
 
 
 def draft_of(model, stories):
@@ -251,10 +253,19 @@ def test_a_slot_keeps_its_noise_and_forgets_its_earlier_guesses(model):
 
 def test_advice_comes_from_the_slot_before_and_ignores_the_topic():
     forecast, guess = torch.randn(1, 8, 5, generator=rng()), torch.full((1, 8), 20)
-    r = torch.tensor([0.0, 1, 2, 5])
+    r = torch.tensor([5.0, 4, 3, 2])
     advice = sfdiff.advice(forecast, guess, slice(4, 8), r)
     assert_close(advice, r[:, None] / 5 * (forecast - forecast.mean(1))[:, 3:7])
     assert_close(sfdiff.advice(forecast + torch.arange(5.0), guess, slice(4, 8), r), advice)
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_rough_guesses_give_no_advice(start):
+    forecast, guess = torch.randn(1, 8, 5, generator=rng()), torch.full((1, 8), 20)
+    r, is_rough = torch.full((8 - start,), sfdiff.RIPE - 0.1), torch.arange(8)[:, None] >= start
+    advice = sfdiff.advice(forecast, guess, slice(start, 8), r)
+    assert_close(sfdiff.advice(forecast + is_rough, guess, slice(start, 8), r), advice)
+    assert advice[0, 0].any() == (start > 0) and not advice[0, 1:].any()
 
 
 @pytest.mark.parametrize("aid", ["advice", "steady_step", "repeat_penalty", "end_penalty"])
@@ -279,6 +290,14 @@ def test_the_end_penalty_lengthens_plans(bundled, monkeypatch):
     longer = bundled.plan(n=32, seed=0)
     monkeypatch.setattr(sfdiff, "END_PENALTY", 0)
     assert sum(map(len, longer)) > 1.05 * sum(map(len, bundled.plan(n=32, seed=0)))
+
+
+def test_the_end_penalty_turns_into_a_bonus_in_a_long_story():
+    penalty = sfdiff.end_penalty(slice(16, 2 * sfdiff.LONG), torch.tensor([END, 20]))
+    assert penalty[:, 0].sign().tolist() == [1] * (sfdiff.LONG - 16) + [0] + [-1] * (
+        sfdiff.LONG - 1
+    )
+    assert not penalty[:, 1].any()
 
 
 def test_a_story_is_overrun_once_the_chance_of_reaching_a_sentence_is_small():
