@@ -86,9 +86,17 @@ def with_plain_attention(runner: Runner, i: int) -> Any:
         return runner(i)
 
 
+def by_columns(gpt: GPT) -> GPT:
+    """A copy whose matrices are stored by columns, which speeds a CPU's product with one row."""
+    gpt = copy.deepcopy(gpt)
+    for matrix in gpt.parameters():
+        matrix.data = matrix.data.T.contiguous().T
+    return gpt
+
+
 def gpt_forms(gpt: GPT, words: int) -> dict[str, Runner]:
     forms: dict[str, Runner] = {
-        "eager": partial(gpt_words, gpt, words, False),
+        "eager": partial(gpt_words, by_columns(gpt), words, False),
         "compiled": partial(gpt_words, gpt, words, True),
         "fused": Writer(fused(gpt), words, 0.7),
     }
