@@ -122,7 +122,7 @@ class Sampler:
     guidance: float = 1.0  # see `advice`
     noise: float = 0.87  # the scaffolder's temperature
     plain: bool = False  # DDPM, without aids. Guidance is then 0 and noise 1, unless given
-    temperature: float = 0.65  # the filler's
+    temperature: float = 0.6  # the filler's
     compile: bool = False  # give passes fixed shapes, and compile them
     fill: bool = True  # `plan` stops before the filler
     seed: int = 0
@@ -362,6 +362,7 @@ def denoise(
     for passes, running in enumerate(schedule(draft, sampler)):
         if sampler.plain or passes == 0:
             epsilon = sampler.noise * torch.randn(draft.y.shape, generator=rng).to(draft.y.device)
+            epsilon = epsilon if sampler.plain else mute(epsilon, words.u[limits.is_pronoun])
         for blocks, stories in running.items():  # the stories of a batch differ in length
             rows, active = at = draft.locate(stories, blocks)
             y, r, next_r, guess = draft.y[at], draft.r(at), draft.r(at, 1), draft.guess[rows]
@@ -388,7 +389,10 @@ def denoise(
 # A scaffolder this small samples poorly by plain DDPM, so it has some aids. docs/results.md
 # switches off each in turn.
 
-RIPE, REPEAT_PENALTY, RECENT, END_PENALTY, LONG, OVERRUN = 1.5, 0.35, 32, 2.5, 128, 0.05
+RIPE = 1.5  # a signal level
+REPEAT_PENALTY, ECHO_PENALTY, END_PENALTY = 0.35, 5.0, 2.5  # in logits
+RECENT, LONG = 32, 128  # in slots
+OVERRUN = 0.05  # a probability
 
 
 def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
@@ -398,6 +402,15 @@ def steady_step(u_hat: Tensor, next_r: Tensor, epsilon: Tensor) -> Tensor:
     longer follow. Here ε is a slot's lasting taste, and the passes seek a plan that suits them all.
     """
     return next_r[..., None] ** 2 * u_hat + next_r[..., None].sqrt() * epsilon
+
+
+def mute(epsilon: Tensor, u: Tensor) -> Tensor:
+    """ε, less the part that tells some words apart, so that the context alone chooses among them.
+
+    We mute the pronouns, (P, E). Chance may pick a story's animal, but not whether Tom is "she".
+    """
+    apart = (u[1:] - u[:1]).cpu()  # (P − 1, E) the differences between their embeddings
+    return epsilon - epsilon @ (apart.pinverse() @ apart).to(epsilon.device)  # a projection
 
 
 def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
@@ -416,12 +429,15 @@ def advice(forecast: Tensor, guess: Tensor, active: slice, r: Tensor) -> Tensor:
 
 
 def repeat_penalty(guess: Tensor, active: slice, words: Tensor) -> Tensor:
-    """(B, N, V). Each use of a word makes it likelier, and with little noise that runs away."""
+    """(B, N, V). Each use of a word makes it likelier, and with little noise that runs away.
+    An echo within a sentence costs more: its slots all want the same word, as in "Tom and Tom".
+    """
     recent = F.pad(guess, (RECENT, 0)).unfold(1, RECENT, 1)[:, active]  # (B, N, RECENT)
     column = torch.searchsorted(words, recent.contiguous()).clamp(max=len(words) - 1)
-    counts = (words[column] == recent) & ~is_among(recent, (*SENTENCE_ENDS, OPEN_QUOTE))
-    penalty = torch.zeros(*recent.shape[:2], len(words), device=guess.device)
-    return penalty.scatter_add_(2, column, REPEAT_PENALTY * counts)
+    is_mark = is_among(recent, (*SENTENCE_ENDS, OPEN_QUOTE))
+    is_echo = is_mark.cumsum(2) == is_mark.sum(2, keepdim=True)  # no mark comes after it
+    costs = (REPEAT_PENALTY + ECHO_PENALTY * is_echo) * ((words[column] == recent) & ~is_mark)
+    return costs.new_zeros(*recent.shape[:2], len(words)).scatter_add_(2, column, costs)
 
 
 def end_penalty(active: slice, words: Tensor) -> Tensor:
@@ -1097,6 +1113,7 @@ class Vocabulary:
         self.ids = {word: i for i, word in enumerate(self.words)}
         # Sentences are written side by side, so what they must agree on is in the scaffold too:
         # pronouns, quote marks and sentence ends.
+        self.pronouns = [self.ids[w] for w in tags if tags[w] == "pronoun"]
         nameable = {self.ids[w] for w in tags if tags[w] in (*keyword_tags, "name", "pronoun")}
         self.keywords = frozenset(nameable | END_MARKS | {OPEN_QUOTE})  # what a free slot may be
         self.is_keyword = [i in self.keywords or i in SENTENCE_ENDS for i in self.ids.values()]
@@ -1370,10 +1387,11 @@ class Limits(NamedTuple):
     words: Tensor  # (V,) the ids that some slot may be
     bans: Tensor  # (kinds, V) 0 for a word that is allowed, or else -inf
     kind: Tensor  # (B, K) each slot's row of `bans`
+    is_pronoun: Tensor  # (V,)
 
 
 def lay_out(requests: list[Request], block: int, device: torch.device) -> tuple[Template, Limits]:
-    rows = [request.row() for request in requests]
+    rows, vocabulary = [request.row() for request in requests], requests[0].vocabulary
     slots = math.ceil(max(map(len, rows)) / block) * block
     rows = [row + row[-1:] * (slots - len(row)) for row in rows]
     pinned = [
@@ -1383,13 +1401,14 @@ def lay_out(requests: list[Request], block: int, device: torch.device) -> tuple[
     gaps = torch.tensor([gaps_of(request.shown, slots) for request in requests])
     wanted = pad([request.wanted for request in requests], MAX_WANTED)
 
-    kinds = {requests[0].vocabulary.keywords: 0}  # a pinned slot's kind does not matter
+    kinds = {vocabulary.keywords: 0}  # a pinned slot's kind does not matter
     kind = [[0 if isinstance(p, str) else kinds.setdefault(p, len(kinds)) for p in r] for r in rows]
-    bans = torch.full((len(kinds), len(requests[0].vocabulary.words)), -math.inf)
+    bans = torch.full((len(kinds), len(vocabulary.words)), -math.inf)
     for allowed, i in kinds.items():
         bans[i, torch.tensor(list(allowed))] = 0
     words = (bans == 0).any(0).nonzero()[:, 0]
-    template, limits = (pad(pinned), gaps, wanted), (words, bans[:, words], pad(kind))
+    is_pronoun = is_among(words, vocabulary.pronouns)
+    template, limits = (pad(pinned), gaps, wanted), (words, bans[:, words], pad(kind), is_pronoun)
     return Template(*(t.to(device) for t in template)), Limits(*(t.to(device) for t in limits))
 
 

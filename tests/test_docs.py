@@ -52,7 +52,7 @@ def test_the_short_sampler_is_the_products_plain_one(bundled):
     pinned, gaps, wanted = toy.lay_out(bundled)[0]
     template = sfdiff.Template(pinned[:, :32], gaps[:, :32], wanted)
     words = torch.tensor(sorted(bundled.vocabulary.keywords))
-    limits = sfdiff.Limits(words, torch.zeros(1, len(words)), 0 * template.pinned)
+    limits = sfdiff.Limits(words, torch.zeros(1, len(words)), 0 * template.pinned, None)
     ((_, how),) = sfdiff.read_options(bundled.vocabulary, "", {"plain": True, "lag": 0})
     with torch.no_grad():
         rng = torch.Generator().manual_seed(5)

@@ -268,7 +268,7 @@ def test_rough_guesses_give_no_advice(start):
     assert advice[0, 0].any() == (start > 0) and not advice[0, 1:].any()
 
 
-@pytest.mark.parametrize("aid", ["advice", "steady_step", "repeat_penalty", "end_penalty"])
+@pytest.mark.parametrize("aid", ["advice", "steady_step", "mute", "repeat_penalty", "end_penalty"])
 def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeypatch, aid):
     def plans():
         return [model.plan(n=4, seed=0, steps=3, plain=plain) for plain in (False, True)]
@@ -279,7 +279,34 @@ def test_each_aid_changes_the_default_and_none_changes_plain_ddpm(model, monkeyp
     assert before[0] != after[0] and before[1] == after[1]
 
 
-def test_the_repeat_penalty_counts_a_words_recent_uses_but_no_marks():
+@pytest.mark.parametrize("count", [0, 1, 2, 11])
+def test_muted_noise_favours_none_of_the_words_and_is_otherwise_unchanged(count):
+    epsilon, u = torch.randn(64, 32, generator=rng()), torch.eye(32)[:count]
+    muted = sfdiff.mute(epsilon, u)
+    assert_close(muted @ u.T, (epsilon @ u.T).mean(1, keepdim=True).expand(-1, count))
+    assert_close(muted[:, count:], epsilon[:, count:])
+
+
+def test_muting_keeps_a_lone_characters_pronoun(bundled, monkeypatch):
+    def wrong():
+        plans = bundled.plan("Ben had a secret.", n=32, seed=0)
+        return sum(word.lower() == "she" for plan in plans for word in plan[:24])
+
+    muted = wrong()
+    monkeypatch.setattr(sfdiff, "mute", lambda epsilon, _: epsilon)
+    assert 2 * muted < wrong()
+
+
+@pytest.mark.parametrize("mark", [sfdiff.PERIOD, OPEN_QUOTE])
+def test_an_echo_is_a_use_since_the_last_mark(monkeypatch, mark):
+    monkeypatch.setattr(sfdiff, "REPEAT_PENALTY", 0)
+    guess, words = torch.tensor([[20, mark, 21, 22, 23]]), torch.tensor([mark, 20, 21, 22, 23])
+    echoes = sfdiff.repeat_penalty(guess, slice(1, 5), words)[0] / sfdiff.ECHO_PENALTY
+    assert [words[row == 1].tolist() for row in echoes] == [[20], [], [21], [21, 22]]
+
+
+def test_the_repeat_penalty_counts_a_words_recent_uses_but_no_marks(monkeypatch):
+    monkeypatch.setattr(sfdiff, "ECHO_PENALTY", 0)
     guess = torch.tensor([[20] + [sfdiff.PERIOD] * (sfdiff.RECENT - 3) + [21, 22, 21, 20]])
     words, last = torch.tensor([sfdiff.PERIOD, 20, 21, 23]), slice(sfdiff.RECENT, sfdiff.RECENT + 2)
     uses = sfdiff.repeat_penalty(guess, last, words) / sfdiff.REPEAT_PENALTY
@@ -307,7 +334,8 @@ def test_a_story_is_overrun_once_the_chance_of_reaching_a_sentence_is_small():
     forecast[1, 3] = 9  # all but sure of END
     kind = torch.zeros_like(guess)
     kind[2, :5] = 1  # as before a wanted keyword, where END is banned
-    limits = sfdiff.Limits(torch.tensor([END, 20]), torch.tensor([[0, 0], [-torch.inf, 0]]), kind)
+    bans = torch.tensor([[0, 0], [-torch.inf, 0]])
+    limits = sfdiff.Limits(torch.tensor([END, 20]), bans, kind, None)
     kept = (~sfdiff.overrun(forecast, guess, words, limits)).sum(1)
     assert kept.tolist() == [10, 4, 14]  # ½⁵ is the first power under OVERRUN
 
