@@ -1092,6 +1092,8 @@ NAMESAKES = {  # common names, and the words that call for one of them
     "Tim Tom Ben Sam Jack": "he his mr. boy man brother son dad uncle king prince",
     "Lily Sue Mia Lucy Anna": "she her mrs. ms. miss girl woman sister mom aunt queen princess",
 }
+ANIMALS = "fox", "goat", "mole"  # a story keeps to these once they appear, and seldom to a herd
+SINGULAR = re.compile(r"[a-z]+(?<![^su]s)(?<!ous)")  # walrus, but not llamas or mischievous
 
 
 def namesakes(before: Sequence[str], after: Sequence[str]) -> list[str]:
@@ -1139,7 +1141,9 @@ class Vocabulary:
         return next((self.ids[form] for form in forms if form in self.tags), UNK)
 
     def stand_ins(self, words: Sequence[str]) -> dict[str, int]:
-        """A known name for each unknown one, so that it comes back, with the right pronoun."""
+        """A known name for each unknown one, so that it comes back, with the right pronoun.
+        An animal does the same for a character that has no name.
+        """
         unknown = dict.fromkeys(
             word
             for before, word in itertools.pairwise(words)
@@ -1159,7 +1163,20 @@ class Vocabulary:
             suited = namesakes(words[:at], list(after))
             chosen[name] = next((i for i in known if self.words[i] in suited), known[0])
             known.remove(chosen[name])
-        return chosen
+        animals = [self.ids[w] for w in ANIMALS if w in self.ids and w not in words]
+        return chosen | dict(zip(dict.fromkeys(self.strangers(words)), animals, strict=False))
+
+    def strangers(self, words: Sequence[str]) -> Iterator[str]:
+        """Unknown nouns that are characters: "a tiny mermaid sang", "there was a troll"."""
+        words = [word for word in [*words, "<begin>"] if self.tags.get(word) != "adj"]
+        runs = zip(words, words[1:], words[2:], words[3:], strict=False)
+        for before, article, word, after in runs:
+            acts = self.tags.get(after) == "verb" or after in ("was", "were", "is", "had", "who")
+            enters = before in ("<begin>", "was", "lived", "met")
+            enters = enters and after in ("<begin>", ".", "and", "in")
+            is_noun = re.fullmatch("(?i)an?|the|his|her|my", article) and SINGULAR.fullmatch(word)
+            if is_noun and (acts or enters) and self.closest(word) == UNK:
+                yield word
 
     def recase(self, word: str, before: Sequence[str]) -> str:
         """A word's capital follows from its place, which the scaffolder could not know."""
@@ -1234,6 +1251,7 @@ class Request:
             raise ValueError(f"at most {MAX_WANTED} keywords, or a scaffold of {MAX_SLOTS} slots")
         listed = [piece for word in wanted + plan for piece in (",", word)]
         self.stand_ins = vocabulary.stand_ins([*first, "<begin>", *last, *listed])
+        self.stands_for = {i: word for word, i in self.stand_ins.items()}
 
         # What the networks are shown: the prompt, the start of the pattern, and what is to come.
         start, self.prompt_ids = len(self.prompt_words), list(map(self.id, self.prompt_words))
@@ -1261,7 +1279,7 @@ class Request:
         return self.stand_ins.get(word) or self.vocabulary.closest(word)
 
     def word(self, i: int) -> str:
-        return {j: name for name, j in self.stand_ins.items()}.get(i, self.vocabulary.words[i])
+        return self.stands_for.get(i, self.vocabulary.words[i])
 
     def is_slot(self, word: str) -> bool:
         return self.vocabulary.is_keyword[self.id(word)]
@@ -1278,7 +1296,7 @@ class Request:
             allowed = vocabulary.classes[tag.lower()] if tag else any_class
             if choice is not None:
                 listed = set(map(str.lower, choice.split() if isinstance(choice, str) else choice))
-                allowed = frozenset(w for w in allowed if vocabulary.words[w].lower() in listed)
+                allowed = frozenset(w for w in allowed if self.word(w).lower() in listed)
             if not allowed:
                 raise ValueError(f"the model knows no word that blank {number + 1} allows")
             places[i] = allowed

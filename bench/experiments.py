@@ -119,8 +119,6 @@ class Bench:
         sets = {"real stories": self.real[:HEADLINE], "SF-Diff": self.ours}
         sets |= {name: self.theirs(name) for name in SHAPES}
         sets["SF-Diff, unprompted"] = tell(self.model, [{}] * HEADLINE)
-        cooler = self.prompted(self.model, HEADLINE, noise=0.72, temperature=0.35)
-        sets["SF-Diff, `--noise 0.72 --temperature 0.35`"] = cooler
         second = Judge(self.device, quality.SECOND_JUDGE)
         return [
             {"Model": name, "Temperature": self.temperature(name) if name in SHAPES else ""}
@@ -130,7 +128,10 @@ class Bench:
         ]
 
     def typed(self) -> Table:
-        ours = tell(self.model, [{"prompt": prompt} for prompt in typed.PROMPTS])
+        asks = [{"prompt": prompt} for prompt in typed.PROMPTS]
+        ours = tell(self.model, asks)
+        with patch.object(sfdiff, "mute", lambda epsilon, _: epsilon):
+            unmuted = tell(self.model, asks)
         gpt, tasks = self.gpt("gpt"), list(map(Task, typed.PROMPTS))
         theirs = gpt.tell(tasks, matched_temperature(gpt, tasks, quality.across(ours)))
         tags = self.model.vocabulary.tags
@@ -139,7 +140,8 @@ class Bench:
             | self.judge.score(stories)
             | columns(quality.defects(stories, typed.PROMPTS, tags), "Repeat", "Recall")
             | {"Pronoun": f"{typed.right_pronouns(stories):.0%}"}
-            for name, stories in [("SF-Diff", ours), ("gpt", theirs)]
+            | {"Drift": f"{typed.drift(stories, tags):.0%}"}
+            for name, stories in [("SF-Diff", ours), ("no `mute`", unmuted), ("gpt", theirs)]
         ]
 
     def sampler(self) -> Table:
@@ -153,9 +155,12 @@ class Bench:
         for aid in ("repeat_penalty", "twin_penalty"):
             with patch.object(sfdiff, aid, return_value=0):
                 sets[f"no `{aid}`"] = self.prompted(self.model)
-        with patch.object(sfdiff, "contrast", lambda logits, *_: logits):
-            sets["no `contrast`"] = self.prompted(self.model)
-        shown = "Perplexity", "±", "Across", "Takeover", "Repeat"
+        with patch.object(sfdiff, "ECHO_PENALTY", 0):
+            sets["no `ECHO_PENALTY`"] = self.prompted(self.model)
+        for aid in ("mute", "contrast"):
+            with patch.object(sfdiff, aid, lambda unchanged, *_: unchanged):
+                sets[f"no `{aid}`"] = self.prompted(self.model)
+        shown = "Perplexity", "±", "Across", "Takeover", "Repeat", "Echo"
         return [{"Sampler": name} | columns(self.score(s), *shown) for name, s in sets.items()]
 
     def lengths(self) -> Table:

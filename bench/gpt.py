@@ -91,8 +91,9 @@ class GPT(nn.Module):
                 passes = list(itertools.islice(self.write(batch, start, temperature), limit))
             for task, ids in zip(batch, zip(*passes, strict=True), strict=True):
                 given, story = task.words(), ["<begin>"]  # printed as SF-Diff's words are
+                stands_for = {i: word for word, i in task.stand_ins(self.vocabulary).items()}
                 for position, i in enumerate(filter(None, ids), 1):
-                    word = self.vocabulary.words[i]
+                    word = stands_for.get(i, self.vocabulary.words[i])
                     story.append(given.get(position) or self.vocabulary.recase(word, story))
                 stories.append("".join(sfdiff.spell(story)))
         return stories
@@ -107,8 +108,12 @@ class Task:
     def words(self) -> dict[int, str]:
         return self.keywords | dict(enumerate(sfdiff.tokenize(self.prompt)))
 
+    def stand_ins(self, vocabulary: sfdiff.Vocabulary) -> dict[str, int]:
+        return vocabulary.stand_ins(sfdiff.tokenize(self.prompt))
+
     def forced(self, vocabulary: sfdiff.Vocabulary) -> dict[int, int]:
-        return {position: vocabulary.closest(word) for position, word in self.words().items()}
+        known = self.stand_ins(vocabulary)
+        return {at: known.get(w) or vocabulary.closest(w) for at, w in self.words().items()}
 
 
 def fused(model: GPT) -> GPT:

@@ -58,6 +58,12 @@ def repeats_a_sentence(story: str) -> bool:
     return len(set(long)) < len(long)
 
 
+def has_echo(story: str, tags: dict[str, str]) -> bool:
+    """Whether a name or noun comes twice with no sentence end or quote mark between."""
+    clauses = (Counter(sfdiff.tokenize(part)) for part in re.split('[.!?"]', story))
+    return any(n > 1 and tags.get(w) in ("name", "noun") for c in clauses for w, n in c.items())
+
+
 def topics(text: str, tags: dict[str, str]) -> set[str]:
     """A text's names and nouns, but for the "time" and "day" of a stock opening."""
     words = [word for word in sfdiff.tokenize(text) if word.isalpha()]
@@ -82,6 +88,7 @@ def defects(stories: Sequence[str], prompts: Sequence[str], tags: dict[str, str]
     return {
         "Takeover": f"{statistics.fmean(is_taken_over(story, tags) for story in stories):.1%}",
         "Repeat": f"{statistics.fmean(map(repeats_a_sentence, stories)):.1%}",
+        "Echo": f"{statistics.fmean(has_echo(story, tags) for story in stories):.0%}",
         "Unpaired": f"{statistics.fmean(map(has_unpaired_quote, stories)):.1%}",
         "Capital": f"{statistics.fmean(bool(WRONG_CAPITAL.search(s)) for s in stories):.1%}",
         "Words": mean_words(stories),

@@ -33,6 +33,10 @@ PRONOUNS = {  # prompt -> the pronoun for its only character
     for opening in OPENINGS
 }
 PROMPTS = list(PRONOUNS)
+PERSON = re.compile(
+    r"(?i)(mom|mum|dad)(my|dy|ma)?|(grand)?(ma|pa|mother|father)|brother|sister|boy|girl|(wo)?man"
+    r"|lady|friend|teacher|Mrs?"
+)
 
 
 def right_pronouns(stories: Sequence[str]) -> float:
@@ -42,3 +46,17 @@ def right_pronouns(stories: Sequence[str]) -> float:
         for (prompt, pronoun), story in zip(PRONOUNS.items(), stories, strict=True)
         if (said := re.match(r" (He|She|They)\b", story[len(prompt) :]))
     )
+
+
+def drifts(story: str, prompt: str, tags: dict[str, str]) -> bool:
+    """Whether the other gender's pronoun comes before a second name or a word for a person."""
+    for word in re.findall(r"\w+", story[len(prompt) :]):
+        if word.title() in ("He", "She") and word.title() != PRONOUNS[prompt]:
+            return True
+        if PERSON.fullmatch(word) or (tags.get(word) == "name" and word not in prompt):
+            return False
+    return False
+
+
+def drift(stories: Sequence[str], tags: dict[str, str]) -> float:
+    return statistics.fmean(drifts(s, p, tags) for s, p in zip(stories, PROMPTS, strict=True))

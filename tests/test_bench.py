@@ -54,6 +54,13 @@ def test_the_gpt_is_given_prompts_and_keywords(baseline):
     assert prompted.startswith("Zorb saw") and "quokka" in steered
 
 
+def test_the_gpt_gets_stand_ins_too(baseline):
+    task = gpt.Task("Zorb saw", length=200)
+    assert task.forced(baseline.vocabulary)[1] == baseline.vocabulary.ids["Lily"]
+    (story,) = baseline.tell([task], 9.0)
+    assert story.count("Zorb") > 1 and "Lily" not in story
+
+
 def test_an_interrupted_gpt_ends_as_an_unbroken_one(text_file, tmp_path, monkeypatch):
     def fit(name):
         gpt.fit("tiny-gpt", source, toy.TAGS, 20, 4, tmp_path / name, torch.device("cpu"))
@@ -108,6 +115,24 @@ def test_a_pronoun_counts_only_just_after_the_prompt():
     stories = [prompt + ending for prompt, ending in zip(typed.PROMPTS, endings, strict=False)]
     assert stories[0].startswith("Lily")
     assert typed.right_pronouns(stories + typed.PROMPTS[5:]) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        (" She ran. Lily sat, and he fell.", True),
+        (" She ran. The hen sat.", False),
+        (" She saw Tom. He ran.", False),
+        (" Her daddy came. He ran.", False),
+    ],
+)
+def test_a_pronoun_drifts_if_it_has_nobody_to_mean(more, expected):
+    assert typed.drifts(typed.PROMPTS[0] + more, typed.PROMPTS[0], toy.TAGS) == expected
+
+
+def test_an_echo_is_a_name_or_noun_twice_in_a_clause():
+    assert quality.has_echo("It ran. Tom saw Tom.", toy.TAGS)
+    assert not quality.has_echo('Tom said, "Tom!" Tom saw a red dog and a red cat.', toy.TAGS)
 
 
 def test_the_largest_gpt_has_sfdiffs_size(bundled):

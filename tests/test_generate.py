@@ -50,6 +50,22 @@ def test_an_unseen_name_comes_back(bundled):
     assert sum(story.text.count("Zorblax") > 1 for story in stories) >= 7
 
 
+def test_an_unknown_character_comes_back(bundled):
+    prompt = "Once there was a little hedgehog."
+    stories = bundled.generate(prompt, n=8, seed=0)
+    assert sum(story.text.count("hedgehog") > 2 for story in stories) >= 7
+    assert not any(re.search(r"\bfox\b", story.text) for story in stories)
+    assert stories[0].scaffold[:2] == bundled.split(prompt)[0] == ["hedgehog", "."]
+
+
+def test_choices_mean_the_printed_word_and_not_its_stand_in(bundled):
+    def chosen(*choices):
+        plans = bundled.plan(pattern="A hedgehog ran. The _ sat.", choices=[choices], n=8, seed=0)
+        return {plan[2] for plan in plans}
+
+    assert chosen("hedgehog") == {"hedgehog"} and chosen("fox", "cat") == {"cat"}
+
+
 @pytest.mark.parametrize(("own", "right", "wrong"), [("his", "He", "She"), ("her", "She", "He")])
 def test_an_unseen_name_gets_its_pronoun(bundled, own, right, wrong):
     plans = bundled.plan(f"Zorblax lost {own} kite.", n=16, seed=0)

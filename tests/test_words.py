@@ -80,6 +80,25 @@ def test_a_stand_in_has_the_gender_that_the_text_gives(text, expected):
     assert [vocabulary.words[i] for i in vocabulary.stand_ins(tokenize(text)).values()] == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Once there was a little hedgehog.", {"hedgehog": "fox"}),
+        ("A hedgehog", {"hedgehog": "fox"}),
+        ("A walrus and his llama were sad. The walrus ran.", {"walrus": "fox", "llama": "goat"}),
+        ("The fox met a tiny mermaid in the sea.", {"mermaid": "goat"}),
+        ("A ferocious lion ran.", {}),
+        ("It was a teensy bug.", {}),
+        ("The llamas ran.", {}),
+        ("Tom ate a burrito.", {}),
+        ("The dog ran.", {}),
+    ],
+)
+def test_an_animal_stands_in_for_an_unknown_character(bundled, text, expected):
+    found = bundled.vocabulary.stand_ins(tokenize(text))
+    assert {word: bundled.vocabulary.words[i] for word, i in found.items()} == expected
+
+
 def test_titles_and_numbers_end_no_sentence():
     words = tokenize("Mr. Ben paid Dr. Lee 3.50... at 10:30.")
     assert words[1:] == ["Mr.", "Ben", "paid", "Dr.", "Lee", "3.50", "...", "at", "10:30", "."]
