@@ -1115,7 +1115,6 @@ class Vocabulary:
         self.ids = {word: i for i, word in enumerate(self.words)}
         # Sentences are written side by side, so what they must agree on is in the scaffold too:
         # pronouns, quote marks and sentence ends.
-        self.pronouns = [self.ids[w] for w in tags if tags[w] == "pronoun"]
         nameable = {self.ids[w] for w in tags if tags[w] in (*keyword_tags, "name", "pronoun")}
         self.keywords = frozenset(nameable | END_MARKS | {OPEN_QUOTE})  # what a free slot may be
         self.is_keyword = [i in self.keywords or i in SENTENCE_ENDS for i in self.ids.values()]
@@ -1123,6 +1122,7 @@ class Vocabulary:
             tag: frozenset(self.ids[w] for w in tags if tags[w] == tag and w.isalpha())
             for tag in (*CONTENT_TAGS, "name")
         }
+        self.pronouns = [self.ids[w] for w in tags if tags[w] == "pronoun"]
         self.content = frozenset().union(*self.classes.values())
         self.in_slots = [  # roughly how often a word is in a slot, since users put any there
             1 if self.is_keyword[i] else 0.2 if i in self.content else 1e-4
