@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -91,9 +92,9 @@ class GPT(nn.Module):
                 passes = list(itertools.islice(self.write(batch, start, temperature), limit))
             for task, ids in zip(batch, zip(*passes, strict=True), strict=True):
                 given, story = task.words(), ["<begin>"]  # printed as SF-Diff's words are
-                stands_for = {i: word for word, i in task.stand_ins(self.vocabulary).items()}
+                request = task.request(self.vocabulary)
                 for position, i in enumerate(filter(None, ids), 1):
-                    word = stands_for.get(i, self.vocabulary.words[i])
+                    word = request.word(i)
                     story.append(given.get(position) or self.vocabulary.recase(word, story))
                 stories.append("".join(sfdiff.spell(story)))
         return stories
@@ -108,12 +109,13 @@ class Task:
     def words(self) -> dict[int, str]:
         return self.keywords | dict(enumerate(sfdiff.tokenize(self.prompt)))
 
-    def stand_ins(self, vocabulary: sfdiff.Vocabulary) -> dict[str, int]:
-        return vocabulary.stand_ins(sfdiff.tokenize(self.prompt))
+    def request(self, vocabulary: sfdiff.Vocabulary) -> sfdiff.Request:
+        """The prompt as SF-Diff reads it, with its stand-ins."""
+        return sfdiff.Request(vocabulary, random.Random(0), self.prompt)
 
     def forced(self, vocabulary: sfdiff.Vocabulary) -> dict[int, int]:
-        known = self.stand_ins(vocabulary)
-        return {at: known.get(w) or vocabulary.closest(w) for at, w in self.words().items()}
+        request = self.request(vocabulary)
+        return {position: request.id(word) for position, word in self.words().items()}
 
 
 def fused(model: GPT) -> GPT:
